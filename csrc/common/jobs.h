@@ -1,0 +1,101 @@
+// What the kernels are asked to do. The bindings have checked every pointer and extent here
+// against its tensor; the values of ids, offsets and indices are unchecked, and must never lead a
+// kernel outside those extents.
+#pragma once
+
+#include "common/dtype.h"
+
+namespace shardemb {
+
+// An array whose elements have one of two sizes. `data` is null where the array is absent.
+template <class Narrow, class Wide>
+struct EitherArray {
+  void* data;
+  bool wide;
+
+  SHARDEMB_INLINE explicit operator bool() const { return data != nullptr; }
+  SHARDEMB_INLINE Wide operator[](int64_t i) const {
+    return wide ? static_cast<const Wide*>(data)[i] : static_cast<const Narrow*>(data)[i];
+  }
+  SHARDEMB_INLINE void set(int64_t i, Wide value) const {
+    if (wide) {
+      static_cast<Wide*>(data)[i] = value;
+    } else {
+      static_cast<Narrow*>(data)[i] = static_cast<Narrow>(value);
+    }
+  }
+};
+using Integers = EitherArray<int32_t, int64_t>;
+using Reals = EitherArray<float, double>;
+
+// Ids grouped in bags.
+struct Bags {
+  Integers ids;
+  Integers offsets;  // size + 1 bounds. Absent: each id is a bag, and size == id_count
+  Reals weights;     // one an id, or absent
+  int64_t padding;   // an id that counts for nothing, or -1
+  int32_t id_count;
+  int32_t size;
+  bool mean;
+
+  // Where `bag` starts, which is where the one before it ends.
+  SHARDEMB_INLINE int32_t bound(int32_t bag) const {
+    return offsets ? static_cast<int32_t>(clamped<int64_t>(offsets[bag], 0, id_count)) : bag;
+  }
+
+  // What a bag's sum is divided by. Ids of other shards count.
+  SHARDEMB_INLINE int32_t divisor(int32_t begin, int32_t end) const {
+    if (!mean) return 1;
+    int32_t count = end - begin;
+    if (padding >= 0) {
+      for (int32_t i = begin; i < end; ++i) count -= ids[i] == padding;
+    }
+    return larger(count, 1);
+  }
+};
+
+// A rectangle of a table, dense and row-major.
+struct Shard {
+  void* values;
+  int64_t first_row;
+  uint32_t rows;
+  int32_t width;
+
+  // The shard's row for an id; `rows` for padding and for ids that the shard lacks.
+  SHARDEMB_INLINE uint32_t row_of(int64_t id, int64_t padding) const {
+    const uint64_t row = static_cast<uint64_t>(id) - static_cast<uint64_t>(first_row);
+    return row < rows && id != padding ? static_cast<uint32_t>(row) : rows;
+  }
+};
+
+// One row of the shard's width for each bag, of any table type: outputs, or their gradients.
+struct BagRows {
+  void* data;
+  int64_t stride;  // in elements
+  DType dtype;
+};
+
+// out[bag] = sum over the bag's ids of weight * shard[id], in order, over the divisor.
+struct LookupJob {
+  Shard shard;
+  Bags bags;
+  BagRows out;
+};
+
+// out[i] = dot(shard[ids[i]], gradient[bag of i]); 0 for an id that is skipped or in no bag.
+struct WeightGradientJob {
+  Shard shard;
+  Bags bags;
+  BagRows gradient;
+  Reals out;
+};
+
+// values[r][c] = std * normal(row_key(seed, 0, first_row + r), first_column + c)
+struct InitializeJob {
+  Shard shard;
+  int64_t first_column;
+  uint64_t seed;
+  double std;
+};
+
+}  // namespace shardemb
