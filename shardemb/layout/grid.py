@@ -1,0 +1,178 @@
+"""A table's layout: row cuts by column cuts, with an owner for each cell."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+
+class Rectangle(NamedTuple):
+    """Rows and columns of a table."""
+
+    rows: range
+    columns: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.columns)
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * len(self.columns)
+
+    def intersect(self, other: Rectangle) -> Rectangle:
+        """The common part, whose size is 0 if there is none."""
+        return Rectangle(_overlap(self.rows, other.rows), _overlap(self.columns, other.columns))
+
+    def slices(self, outer: Rectangle | None = None) -> tuple[slice, slice]:
+        """Index this rectangle in the whole table, or in the values of `outer`."""
+        top, left = (outer.rows.start, outer.columns.start) if outer else (0, 0)
+        return (
+            slice(self.rows.start - top, self.rows.stop - top),
+            slice(self.columns.start - left, self.columns.stop - left),
+        )
+
+
+class Cell(NamedTuple):
+    """A rectangle that is not empty, and its owner. The indices leave out empty blocks."""
+
+    rectangle: Rectangle
+    owner: int
+    row_block: int
+    column_block: int
+
+
+@dataclass(frozen=True, init=False)
+class Grid:
+    """`rows` and `columns` are the sizes of blocks, and rank `owners[i][j]` holds block (i, j).
+
+    With `owners=None` the grid is one block, and every rank holds a replica of it.
+    """
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    owners: tuple[tuple[int, ...], ...] | None
+
+    def __init__(
+        self,
+        rows: Sequence[int],
+        columns: Sequence[int],
+        owners: Sequence[Sequence[int]] | None,
+    ) -> None:
+        set_field = object.__setattr__
+        set_field(self, "rows", _naturals(rows, "rows"))
+        set_field(self, "columns", _naturals(columns, "columns"))
+        shape = len(self.rows), len(self.columns)
+        if 0 in shape:
+            raise ValueError("a Grid needs at least one block of rows and one of columns")
+        if owners is None:
+            if shape != (1, 1):
+                raise ValueError("a replicated Grid (owners=None) has a single block")
+            set_field(self, "owners", None)
+            return
+        ranks = tuple(_naturals(line, "owners, in each of its lists,") for line in owners)
+        if len(ranks) != shape[0] or any(len(line) != shape[1] for line in ranks):
+            raise ValueError(f"owners must be {shape[0]} lists of {shape[1]} ranks, not {owners}")
+        set_field(self, "owners", ranks)
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return sum(self.rows), sum(self.columns)
+
+    @cached_property
+    def _cells(self) -> tuple[Cell, ...]:
+        if self.owners is None:
+            return ()
+        column_blocks = _blocks(self.columns)
+        return tuple(
+            Cell(Rectangle(rows, columns), self.owners[i][j], row_block, column_block)
+            for row_block, (i, rows) in enumerate(_blocks(self.rows))
+            for column_block, (j, columns) in enumerate(column_blocks)
+        )
+
+
+def is_replicated(grid: Grid) -> bool:
+    return grid.owners is None
+
+
+def whole(grid: Grid) -> Rectangle:
+    rows, columns = grid._shape
+    return Rectangle(range(rows), range(columns))
+
+
+def cells(grid: Grid, world_size: int) -> Sequence[Cell]:
+    """All cells, in row-major order. A replicated grid has one for each rank."""
+    if grid.owners is None and whole(grid).size:
+        everything = whole(grid)
+        return [Cell(everything, rank, 0, 0) for rank in range(world_size)]
+    return grid._cells
+
+
+def rectangles_of(grid: Grid, rank: int) -> list[Rectangle]:
+    """What a rank holds, in the order in which its Parameter stores it."""
+    if grid.owners is None:
+        return [whole(grid)] if whole(grid).size else []
+    return [cell.rectangle for cell in grid._cells if cell.owner == rank]
+
+
+def block_counts(grid: Grid) -> tuple[int, int]:
+    """The numbers of row blocks and column blocks that are not empty."""
+    return len(grid.rows) - grid.rows.count(0), len(grid.columns) - grid.columns.count(0)
+
+
+def even_split(total: int, parts: int) -> list[int]:
+    """The sizes that `torch.tensor_split` gives."""
+    size, extra = divmod(total, parts)
+    return [size + 1] * extra + [size] * (parts - extra)
+
+
+def by_column(rows: int, dim: int, ranks: Sequence[int]) -> Grid:
+    return Grid([rows], even_split(dim, len(ranks)), [ranks])
+
+
+def by_row(rows: int, dim: int, ranks: Sequence[int]) -> Grid:
+    return Grid(even_split(rows, len(ranks)), [dim], [[rank] for rank in ranks])
+
+
+def on_rank(rows: int, dim: int, rank: int) -> Grid:
+    return Grid([rows], [dim], [[rank]])
+
+
+def replicated(rows: int, dim: int) -> Grid:
+    return Grid([rows], [dim], None)
+
+
+def check_fits(grid: Grid, name: str, rows: int, dim: int, world_size: int) -> None:
+    """Refuse a grid that is not a layout of this table on this many ranks."""
+    if grid._shape != (rows, dim):
+        covered = " x ".join(map(str, grid._shape))
+        raise ValueError(f"table {name!r} is {rows} x {dim}, but its Grid covers {covered}")
+    last = max(map(max, grid.owners)) if grid.owners else 0
+    if last >= world_size:
+        raise ValueError(
+            f"the Grid of table {name!r} names rank {last}, but there are {world_size} ranks"
+        )
+
+
+def _naturals(values: Iterable[int], what: str) -> tuple[int, ...]:
+    try:
+        numbers = tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"a Grid's {what} must hold integers, not {values!r}") from None
+    if numbers and min(numbers) < 0:
+        raise ValueError(f"a Grid's {what} can't hold a negative number: {min(numbers)}")
+    return numbers
+
+
+def _blocks(sizes: Sequence[int]) -> list[tuple[int, range]]:
+    bounds = pairwise(accumulate(sizes, initial=0))
+    return [(i, range(begin, end)) for i, (begin, end) in enumerate(bounds) if end > begin]
+
+
+def _overlap(a: range, b: range) -> range:
+    start = max(a.start, b.start)
+    return range(start, max(start, min(a.stop, b.stop)))

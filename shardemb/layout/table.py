@@ -1,0 +1,88 @@
+"""The description of a table."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+MAX_ROWS = 2**40
+MAX_DIM = 2**24
+MAX_SHARD_ROWS = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table of `rows` x `dim` values, which `features` (by default, its name) look up.
+
+    `pooling` is "sum", "mean", or None for a row per id. `padding_idx`, `max_norm`, `norm_type`
+    and `sparse` mean what they do in `nn.EmbeddingBag`. `ids_per_sample`, over all its features,
+    guides the planner alone; by default each feature is taken to have one.
+    """
+
+    name: str
+    rows: int
+    dim: int
+    pooling: str | None = "sum"
+    features: Sequence[str] | None = None
+    dtype: torch.dtype = torch.float32
+    init_std: float = 1.0
+    padding_idx: int | None = None
+    max_norm: float | None = None
+    _: KW_ONLY
+    norm_type: float = 2.0
+    sparse: bool = False
+    ids_per_sample: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise ValueError(f"a table's name must be a non-empty string, not {self.name!r}")
+        self._settle_integer("rows", 0, MAX_ROWS)
+        self._settle_integer("dim", 0, MAX_DIM)
+        if self.padding_idx is not None:
+            padding = self._settle_integer("padding_idx", -self.rows, self.rows - 1)
+            object.__setattr__(self, "padding_idx", padding % self.rows)
+        if self.dtype not in TABLE_DTYPES:
+            raise TypeError(self._must("dtype", "float32, bfloat16, float16 or float64"))
+        features = (self.name,) if self.features is None else tuple(self.features)
+        object.__setattr__(
+            self, "features", self.features if isinstance(self.features, str) else features
+        )
+        named = bool(features) and all(isinstance(f, str) and f for f in features)
+        for field, holds, expected in (
+            ("features", named and self.features is features, "a list of non-empty strings"),
+            ("pooling", self.pooling in ("sum", "mean", None), '"sum", "mean" or None'),
+            ("init_std", 0 <= self.init_std < math.inf, "finite and at least 0"),
+            ("max_norm", self.max_norm is None or self.max_norm >= 0, "None or at least 0"),
+            ("norm_type", self.norm_type > 0, "above 0"),
+            ("ids_per_sample", 0 <= (self.ids_per_sample or 0) < math.inf, "finite and at least 0"),
+        ):
+            if not holds:
+                raise ValueError(self._must(field, expected))
+
+    def _settle_integer(self, field: str, low: int, high: int) -> int:
+        try:
+            value = operator.index(getattr(self, field))
+        except TypeError:
+            raise TypeError(self._must(field, "an integer")) from None
+        if not low <= value <= high:
+            raise ValueError(self._must(field, f"from {low} to {high}"))
+        object.__setattr__(self, field, value)
+        return value
+
+    def _must(self, field: str, expected: str) -> str:
+        return f"table {self.name!r}: {field} must be {expected}, not {getattr(self, field)!r}"
+
+
+def features_of(table: Table) -> Sequence[str]:
+    assert table.features is not None
+    return table.features
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a table's values are summed, and its optimizer state is kept."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
