@@ -1,0 +1,233 @@
+"""A layout for each of a model's tables, and its file format."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .grid import Grid, Rectangle, cells, check_fits, is_replicated, whole
+from .table import MAX_DIM, MAX_ROWS
+from .units import counted, format_bytes, format_seconds
+
+MAX_WORLD_SIZE = 2**20
+_FORMAT = "shardemb.plan"
+_VERSION = 1
+
+
+class Estimate(NamedTuple):
+    """What the cost model expects of one rank: bytes held, and seconds a step."""
+
+    memory: int
+    cost: float
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Plan(Mapping[str, Grid]):
+    """An immutable mapping from table name to `Grid`, for `world_size` ranks."""
+
+    world_size: int
+    _grids: dict[str, Grid]
+    _estimates: tuple[Estimate, ...]
+
+    def __init__(self, grids: Mapping[str, Grid], world_size: int) -> None:
+        world_size = positive_integer(world_size, "world_size", MAX_WORLD_SIZE)
+        if not isinstance(grids, Mapping):
+            raise TypeError(f"grids must map table names to Grids, not be a {type(grids).__name__}")
+        for name, grid in grids.items():
+            if not isinstance(name, str) or not name:
+                raise ValueError(f"a table's name must be a non-empty string, not {name!r}")
+            if not isinstance(grid, Grid):
+                raise TypeError(f"table {name!r} needs a Grid, not {grid!r}")
+            rows, dim = sum(grid.rows), sum(grid.columns)
+            if rows > MAX_ROWS or dim > MAX_DIM:
+                raise ValueError(f"the Grid of table {name!r} is larger than any table")
+            check_fits(grid, name, rows, dim, world_size)
+        object.__setattr__(self, "world_size", world_size)
+        object.__setattr__(self, "_grids", dict(grids))
+        object.__setattr__(self, "_estimates", ())
+
+    def __getitem__(self, name: str) -> Grid:
+        return self._grids[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._grids)
+
+    def __len__(self) -> int:
+        return len(self._grids)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Plan):
+            return NotImplemented
+        return (self.world_size, self._grids) == (other.world_size, other._grids)
+
+    def __hash__(self) -> int:
+        return hash((self.world_size, frozenset(self._grids.items())))
+
+    def __repr__(self) -> str:
+        return f"Plan({self._grids!r}, world_size={self.world_size})"
+
+    def __str__(self) -> str:
+        return "\n".join([*summary(self), "", *_rank_table(self)])
+
+    def to_json(self) -> str:
+        """The plan as JSON, a table to a line."""
+        tables = ",".join(
+            f"\n    {json.dumps(name)}: "
+            + json.dumps({"rows": grid.rows, "columns": grid.columns, "owners": grid.owners})
+            for name, grid in self.items()
+        )
+        fields = [
+            f'"format": "{_FORMAT}"',
+            f'"version": {_VERSION}',
+            f'"world_size": {self.world_size}',
+            f'"tables": {{{tables}\n  }}',
+        ]
+        if self._estimates:
+            memory, cost = zip(*self._estimates, strict=True)
+            fields += [f'"memory": {json.dumps(memory)}', f'"cost": {json.dumps(cost)}']
+        return "{\n  " + ",\n  ".join(fields) + "\n}\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Plan:
+        """Read what `to_json` wrote. Anything else raises a `ValueError`."""
+        try:
+            document = json.loads(
+                text.removeprefix("\ufeff") if isinstance(text, str) else text,
+                object_pairs_hook=_without_repeats,
+            )
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"the plan is not valid JSON: {error}") from None
+        if not isinstance(document, dict) or document.get("format") != _FORMAT:
+            raise ValueError(f'this is not a shardemb plan: it lacks "format": "{_FORMAT}"')
+        version = document.get("version")
+        if type(version) is not int or version < 1:
+            raise ValueError(f"the plan is damaged: its version is {version!r}")
+        if version > _VERSION:
+            raise ValueError(
+                f"the plan has format version {version}, and this release reads up to "
+                f"{_VERSION}: upgrade shardemb"
+            )
+        try:
+            return _read_plan(document)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"the plan is damaged: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.to_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        content = Path(path).read_bytes()
+        try:
+            return cls.from_json(content)
+        except ValueError as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def with_estimates(plan: Plan, estimates: Iterable[Estimate]) -> Plan:
+    copy = Plan(plan, plan.world_size)
+    object.__setattr__(copy, "_estimates", tuple(estimates))
+    return copy
+
+
+def estimates_of(plan: Plan) -> tuple[Estimate, ...]:
+    """One for each rank, or none if the planner didn't make the plan."""
+    return plan._estimates
+
+
+def positive_integer(value: int, name: str, limit: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not 1 <= value <= limit:
+        raise ValueError(f"{name} must be from 1 to {limit}, not {value}")
+    return operator.index(value)
+
+
+def summary(plan: Plan) -> list[str]:
+    lines = [f"{counted(len(plan), 'table')} on {counted(plan.world_size, 'rank')}"]
+    if any(cost for _, cost in plan._estimates):
+        memory, cost = zip(*plan._estimates, strict=True)
+        excess = max(0, max(cost) / sum(cost) * len(cost) - 1)
+        lines += [
+            f"Busiest rank: {format_seconds(max(cost))} a step (modelled), "
+            f"{excess:.1%} above the mean",
+            f"Fullest rank: {format_bytes(max(memory))}, of {format_bytes(sum(memory))} in all",
+        ]
+    return lines
+
+
+def _rank_table(plan: Plan) -> list[str]:
+    def describe(name: str, rectangle: Rectangle) -> list[str]:
+        label = name if name.isprintable() else repr(name)
+        return [label, *(f"{span.start}:{span.stop}" for span in rectangle)]
+
+    held: list[list[list[str]]] = [[] for _ in range(plan.world_size)]
+    lines = [["rank", "memory", "cost", "table", "rows", "columns"]]
+    for name, grid in plan.items():
+        if is_replicated(grid) or not whole(grid).size:
+            lines.append(["all", "", "", *describe(name, whole(grid))])
+        else:
+            for cell in cells(grid, plan.world_size):
+                held[cell.owner].append(describe(name, cell.rectangle))
+    for rank, shards in enumerate(held):
+        lead = [str(rank), "", ""]
+        if plan._estimates:
+            memory, cost = plan._estimates[rank]
+            lead[1:] = format_bytes(memory), format_seconds(cost)
+        for shard in shards or [["-", "", ""]]:
+            lines.append(lead + shard)
+            lead = ["", "", ""]
+    shown = range(6) if plan._estimates else (0, 3, 4, 5)
+    formats = {i: f"{'>>><<<'[i]}{max(len(line[i]) for line in lines)}" for i in shown}
+    return ["  ".join(format(line[i], formats[i]) for i in shown).rstrip() for line in lines]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"{key!r} appears twice")
+        fields[key] = value
+    return fields
+
+
+def _read_plan(document: dict[str, Any]) -> Plan:
+    tables = document.get("tables")
+    if not isinstance(tables, dict):
+        raise ValueError('"tables" must map names to grids')
+    grids = {name: _read_grid(name, fields) for name, fields in tables.items()}
+    plan = Plan(grids, document.get("world_size"))  # type: ignore[arg-type]
+    if "memory" not in document and "cost" not in document:
+        return plan
+    for key in ("memory", "cost"):
+        values = document.get(key)
+        if not (
+            isinstance(values, list)
+            and len(values) == plan.world_size
+            and all(type(value) in (int, float) and 0 <= value < 1e300 for value in values)
+        ):
+            raise ValueError(f'"{key}" must list a number, at least 0, for each rank')
+    return with_estimates(plan, map(Estimate, map(math.ceil, document["memory"]), document["cost"]))
+
+
+def _read_grid(name: str, fields: Any) -> Grid:
+    def integers(values: Any) -> bool:
+        return isinstance(values, list) and all(type(value) is int for value in values)
+
+    if not isinstance(fields, dict) or not fields.keys() >= {"rows", "columns", "owners"}:
+        raise ValueError(f'table {name!r} needs "rows", "columns" and "owners"')
+    rows, columns, owners = fields["rows"], fields["columns"], fields["owners"]
+    if not (integers(rows) and integers(columns)):
+        raise ValueError(f'table {name!r}: "rows" and "columns" must be lists of integers')
+    if owners is not None and not (isinstance(owners, list) and all(map(integers, owners))):
+        raise ValueError(f'table {name!r}: "owners" must be null, or lists of ranks')
+    try:
+        return Grid(rows, columns, owners)
+    except ValueError as error:
+        raise ValueError(f"table {name!r}: {error}") from None
