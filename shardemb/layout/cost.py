@@ -76,8 +76,8 @@ class Demand:
         self.name, self.rows, self.dim = table.name, table.rows, table.dim
         self.itemsize = table.dtype.itemsize
         if blocks is None:
-            ids = table.ids_per_sample
-            blocks = [(self.rows, len(features_of(table)) if ids is None else ids)] * bool(self.rows)
+            ids = len(features_of(table)) if table.ids_per_sample is None else table.ids_per_sample
+            blocks = [(self.rows, ids)] if self.rows else []
         self._bounds = list(accumulate((rows for rows, _ in blocks), initial=0))
         self._ids_before = list(accumulate((ids for _, ids in blocks), initial=0.0))
         self._density = [ids / rows for rows, ids in blocks]

@@ -1,0 +1,94 @@
+"""Draw a plan: how each table is cut, and what each rank bears."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+
+from matplotlib import colormaps, rc_context
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from ..layout.grid import Grid, block_counts, cells, is_replicated, whole
+from ..layout.plan import Plan, estimates_of, summary
+from ..layout.units import counted
+
+_TABLES_ACROSS = 8
+_MOST_TABLES = 48
+_COLOURS = [to_hex(colormaps["Set3"](i)) for i in range(12) if i != 8]  # 8 is the replicas' grey
+_INK = "#333333"
+
+
+def draw(plan: Plan, path: Path, memory: int | None = None) -> None:
+    """Save a picture of a plan that the planner made; `memory` is each rank's limit."""
+    names = list(plan)
+    if len(names) > _MOST_TABLES:
+        names = sorted(names, key=lambda name: -whole(plan[name]).size)[:_MOST_TABLES]
+    lines = max(1, -(-len(names) // _TABLES_ACROSS))
+    # Names are not formulas; and with a fixed salt, an SVG's ids repeat from run to run.
+    with rc_context({"text.parse_math": False, "svg.hashsalt": "shardemb", "font.size": 9}):
+        figure = Figure(figsize=(14, 4.6 + 1.9 * lines), dpi=110, layout="constrained")
+        figure.suptitle("     ".join(summary(plan)), fontsize=12)
+        halves = figure.add_gridspec(2, 1, height_ratios=[4, 0.4 + 1.9 * lines])
+        top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
+        _draw_ranks(top, plan, memory)
+        which = "Each table" if len(names) == len(plan) else f"The {len(names)} largest tables"
+        bottom.suptitle(f"{which}, rows down and columns across, with the rank of each shard")
+        for index, name in enumerate(names):
+            axes = bottom.add_subplot(lines, _TABLES_ACROSS, index + 1)
+            _draw_table(axes, name, plan[name], plan.world_size)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            figure.savefig(path)
+
+
+def _draw_ranks(figure: SubFigure, plan: Plan, limit: int | None) -> None:
+    memory, cost = zip(*estimates_of(plan), strict=True)
+    upper, lower = figure.subplots(2, 1, sharex=True)
+    for axes, values, label, unit, line, meaning in (
+        (upper, cost, "modelled cost a step", "s", sum(cost) / len(cost), "mean"),
+        (lower, memory, "memory", "B", limit, "limit"),
+    ):
+        if plan.world_size <= 128:
+            axes.bar(range(plan.world_size), values, color="#5b8db8")
+        else:  # bars thinner than a pixel would shimmer
+            edges = [rank - 0.5 for rank in range(plan.world_size + 1)]
+            axes.stairs(values, edges, fill=True, color="#5b8db8")
+        if line:
+            axes.axhline(line, color=_INK, linestyle="--", linewidth=1)
+            axes.text(1.005, line, meaning, va="center", transform=axes.get_yaxis_transform())
+        axes.set_ylabel(label)
+        axes.yaxis.set_major_formatter(EngFormatter(unit))
+        axes.spines[["top", "right"]].set_visible(False)
+    lower.set(xlabel="rank", xlim=(-0.6, plan.world_size - 0.4))
+    lower.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8], min_n_ticks=1))
+
+
+def _draw_table(axes: Axes, name: str, grid: Grid, world_size: int) -> None:
+    rows, dim = whole(grid).shape
+    label = name if len(name) <= 22 else f"{name[:9]}...{name[-10:]}"
+    axes.set_title(f"{label if label.isprintable() else ascii(label)}\n{rows:,} x {dim}", size=9)
+    axes.set(xticks=[], yticks=[], xlim=(0, 1), ylim=(1, 0))
+    if is_replicated(grid) or not rows * dim:
+        axes.set_facecolor("#e6e6e6")
+        axes.text(0.5, 0.5, "replicated" if rows * dim else "empty", ha="center", va="center")
+        return
+    unlabelled = False
+    for (down, across), owner, _, _ in cells(grid, world_size):
+        x, width = across.start / dim, len(across) / dim
+        y, height = down.start / rows, len(down) / rows
+        colour = _COLOURS[owner % len(_COLOURS)]
+        axes.add_patch(Rectangle((x, y), width, height, fc=colour, ec=_INK, linewidth=0.4))
+        if height > 0.06 and width > 0.038 * len(str(owner)):
+            size = 9 if min(width, height) > 0.2 else 6
+            axes.text(
+                x + width / 2, y + height / 2, str(owner), ha="center", va="center", size=size
+            )
+        else:
+            unlabelled = True
+    if unlabelled:
+        row_blocks, column_blocks = block_counts(grid)
+        axes.set_xlabel(counted(row_blocks * column_blocks, "shard"))

@@ -1,0 +1,103 @@
+"""Plan a layout for the tables listed in a CSV file; needs no GPU and no process group."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..layout.cost import OPTIMIZER_STATE
+from ..layout.plan import MAX_WORLD_SIZE, positive_integer
+from ..layout.planner import DEFAULT_RANKS_PER_NODE, MAX_BATCH_SIZE, plan_tables
+from ..layout.units import parse_memory
+from .table_file import read_tables
+
+_PICTURE_FORMATS = (".png", ".svg", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "tables",
+        help="a CSV file, or - for standard input, with the columns name, rows and dim, and "
+        "optionally ids_per_sample, pooling, dtype, features and max_norm",
+    )
+    add("--ranks", type=int, required=True, metavar="N", help="the number of ranks")
+    add("--memory", metavar="SIZE", help="for the tables on each rank, such as 80GB or 16GiB")
+    add("--batch-size", type=int, default=1024, metavar="N", help="a rank (default: %(default)s)")
+    add(
+        "--ranks-per-node",
+        type=int,
+        default=DEFAULT_RANKS_PER_NODE,
+        metavar="N",
+        help="ranks that share fast links (default: %(default)s)",
+    )
+    add(
+        "--optimizer",
+        choices=list(OPTIMIZER_STATE),
+        default="rowwise_adagrad",
+        help="decides the size of the optimizer's state (default: %(default)s)",
+    )
+    add("--output", type=Path, metavar="FILE", help="save the plan as JSON, for Plan.load")
+    add("--picture", type=Path, metavar="FILE", help="draw the plan as .png, .svg or .pdf")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        print(_plan(arguments), flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough; keep Python's last flush from complaining.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        print(f"error: {place}{error.strerror or error}", file=sys.stderr)
+        return 1
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _plan(arguments: argparse.Namespace) -> str:
+    """Make the plan, write the files, and return the text to print."""
+    _check_files(arguments)
+    memory = None if arguments.memory is None else parse_memory(arguments.memory)
+    source = arguments.tables
+    content = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+    try:
+        tables, notes = read_tables(content)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+    for note in notes:
+        print(f"note: {source}: {note}", file=sys.stderr)
+    plan = plan_tables(
+        tables,
+        positive_integer(arguments.ranks, "--ranks", MAX_WORLD_SIZE),
+        batch_size=positive_integer(arguments.batch_size, "--batch-size", MAX_BATCH_SIZE),
+        memory=memory,
+        ranks_per_node=positive_integer(
+            arguments.ranks_per_node, "--ranks-per-node", MAX_WORLD_SIZE
+        ),
+        optimizer=arguments.optimizer,
+    )
+    if arguments.output:
+        plan.save(arguments.output)
+    if arguments.picture:
+        from .picture import draw
+
+        draw(plan, arguments.picture, memory)
+    encoding = sys.stdout.encoding or "utf-8"
+    return str(plan).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _check_files(arguments: argparse.Namespace) -> None:
+    files = [Path(path) for path in (arguments.tables, arguments.output, arguments.picture) if path]
+    if len({os.path.realpath(path) for path in files}) < len(files):
+        raise ValueError("the table file, --output and --picture must be different files")
+    if arguments.picture:
+        if arguments.picture.suffix.lower() not in _PICTURE_FORMATS:
+            raise ValueError(f"--picture must end in .png, .svg or .pdf: {arguments.picture}")
+        if find_spec("matplotlib") is None:
+            raise ValueError("--picture needs matplotlib: pip install 'shardemb[plot]'")

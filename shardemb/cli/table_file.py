@@ -1,0 +1,209 @@
+"""Read a list of tables from a CSV file, as people and spreadsheets save one."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ..layout.table import Table
+from .numerals import NumberReader, readings
+
+_HEADINGS = {
+    "name": "name table tablename embedding embeddingname embeddingtable",
+    "rows": "rows numrows nrows rowcount numberofrows numembeddings vocab vocabsize "
+    "vocabularysize cardinality hashsize",
+    "dim": "dim dims dimension dimensions embeddingdim embeddingdimension embeddingsize embdim "
+    "width columns cols",
+    "ids_per_sample": "idspersample idssample idsasample ids idsperbag idsabag poolingfactor "
+    "multihotsize multihotsizes hotness",
+    "pooling": "pooling poolingmode poolingtype mode",
+    "dtype": "dtype datatype precision",
+    "features": "features numfeatures",
+    "max_norm": "maxnorm",
+}
+_FIELDS = {heading: field for field, known in _HEADINGS.items() for heading in known.split()}
+_INTEGERS = ("rows", "dim", "features")
+_NUMBERS = (*_INTEGERS, "ids_per_sample", "max_norm")
+_WORDS: dict[str, dict[str, Any]] = {
+    "pooling": {"sum": "sum", "mean": "mean", "avg": "mean", "average": "mean", "none": None},
+    "dtype": {
+        **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+        **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+        **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+        **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
+    },
+}
+_MAX_FEATURES = 10_000
+
+
+class TableFile(NamedTuple):
+    """`notes` say what was left out, or may not be what the author meant."""
+
+    tables: list[Table]
+    notes: list[str]
+
+
+class _Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+def read_tables(content: bytes) -> TableFile:
+    """Parse a file's bytes. A `ValueError` names the line and value that can't be read."""
+    delimiter, header, body = _find_header(_decode(content))
+    columns = _columns(header)
+    notes = [
+        f"ignored the column {heading!r}"
+        for index, heading in enumerate(header.cells)
+        if heading and index not in columns.values()
+    ]
+    records = dict(_records(header, columns, body, notes))
+    numbers = NumberReader(
+        ((line.get(f, ""), f in _INTEGERS) for line in records.values() for f in _NUMBERS),
+        comma_separated=delimiter == ",",
+    )
+    tables: dict[str, Table] = {}
+    for number, record in records.items():
+        name = record.pop("name", f"table_{len(tables)}")
+        try:
+            if "name" in columns and not name:
+                raise ValueError("the name is empty")
+            if name in tables:
+                raise ValueError(f"a second table is named {name!r}")
+            if _is_total(name, record, tables.values()):
+                notes.append(f"line {number}: skipped {name!r}, a line of totals")
+                continue
+            tables[name] = table = _table(name, record, numbers)
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None
+        if re.search(r"[.,]\d*[1-9]\d*e", record["rows"], re.IGNORECASE):
+            notes.append(
+                f"line {number}: read {record['rows']!r} as {table.rows:,} rows; "
+                "a spreadsheet may have rounded it"
+            )
+    if not tables:
+        raise ValueError(f"no tables follow the header on line {header.number}")
+    return TableFile(list(tables.values()), notes)
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise ValueError("this is a workbook or an archive: save the sheet as CSV")
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif content.count(0) > len(content) // 4:
+        encodings = ["utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"]
+    else:
+        encodings = ["utf-8", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\ufeff", "").rstrip("\x1a")
+    raise ValueError("this is not text in UTF-8, UTF-16 or Windows-1252")
+
+
+def _field(heading: str) -> str | None:
+    plain = unicodedata.normalize("NFKC", heading).casefold()
+    return _FIELDS.get(re.sub(r"\(.*\)|[\W_]", "", plain))
+
+
+def _lines(text: str, delimiter: str) -> Iterator[_Line]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    number = 1
+    try:
+        for cells in reader:
+            yield _Line(number, [cell.strip() for cell in cells])
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {number}: {error}") from None
+
+
+def _find_header(text: str) -> tuple[str, _Line, list[_Line]]:
+    """The header is the first line that names rows and dim; it also gives the delimiter away."""
+    nearly = ""
+    for delimiter in ",;\t|":
+        lines = _lines(text, delimiter)
+        for line in lines:
+            missing = {"rows", "dim"} - set(map(_field, line.cells))
+            if not missing:
+                return delimiter, line, list(lines)
+            if len(missing) == 1 and not nearly:
+                nearly = f"line {line.number}: the header has no column {missing.pop()!r}"
+    raise ValueError(nearly or "found no header: the file needs one such as 'name,rows,dim'")
+
+
+def _columns(header: _Line) -> dict[str, int]:
+    columns: dict[str, int] = {}
+    for index, heading in enumerate(header.cells):
+        if (field := _field(heading)) and columns.setdefault(field, index) != index:
+            raise ValueError(
+                f"line {header.number}: both {header.cells[columns[field]]!r} and {heading!r} "
+                f"could be the column {field!r}; rename or remove one"
+            )
+    return columns
+
+
+def _records(
+    header: _Line, columns: dict[str, int], body: list[_Line], notes: list[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    last_table = max((line.number for line in body if sum(map(bool, line.cells)) > 1), default=0)
+    width = 1 + max(index for index, heading in enumerate(header.cells) if heading)
+    in_footer = False
+    for number, cells in body:
+        filled = [cell for cell in cells if cell]
+        in_footer |= not filled and number > last_table
+        if not filled or cells == header.cells:
+            continue
+        record = {field: cells[i] if i < len(cells) else "" for field, i in columns.items()}
+        if in_footer or (filled[0].startswith("#") and not readings(record["rows"], whole=True)):
+            notes.append(f"line {number}: skipped the remark {filled[0]!r}")
+        elif any(cells[width:]):
+            raise ValueError(
+                f"line {number}: {filled[-1]!r} is under no heading; "
+                "if a value holds the delimiter, put it in quotes"
+            )
+        elif any("\n" in value for value in record.values()):
+            raise ValueError(f"line {number}: a value runs over several lines; is a quote missing?")
+        else:
+            yield number, record
+
+
+def _is_total(name: str, record: dict[str, str], above: Collection[Table]) -> bool:
+    if name.casefold().rstrip(":") not in ("total", "totals", "sum", "grand total"):
+        return False
+    rows = readings(record["rows"], whole=True).values()
+    return not record["dim"] or (len(above) > 1 and sum(table.rows for table in above) in rows)
+
+
+def _table(name: str, record: dict[str, str], numbers: NumberReader) -> Table:
+    values: dict[str, Any] = {}
+    for field, text in record.items():
+        if field not in ("rows", "dim") and text.casefold() in ("", "-", "n/a", "na", "null"):
+            continue
+        if field in _WORDS:
+            word = text.casefold().removeprefix("torch.")
+            if word not in _WORDS[field]:
+                raise ValueError(f"{field} must be one of {', '.join(_WORDS[field])}, not {text!r}")
+            values[field] = _WORDS[field][word]
+        elif (field, text.casefold()) != ("max_norm", "none"):
+            number = numbers.read(text, field, whole=field in _INTEGERS)
+            values[field] = int(number) if field in _INTEGERS else float(number)
+    if "features" in values:
+        if not 1 <= values["features"] <= _MAX_FEATURES:
+            raise ValueError(
+                f"features must be from 1 to {_MAX_FEATURES}, not {values['features']}"
+            )
+        values["features"] = [f"{name}.{i}" for i in range(values["features"])]
+    return Table(name, **values)

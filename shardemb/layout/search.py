@@ -1,0 +1,156 @@
+"""Search for the lowest cost that every rank can stay under, within its memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from .cost import MIN_ROW_BYTES, SECTOR_BYTES, Demand, Usage
+from .grid import Grid
+from .packing import Layout, Limits, pack
+from .rebalance import relieve, renumbered
+from .units import counted, format_bytes
+
+_PRECISION = 1.02  # a smaller gain is not worth more cuts
+_BALANCED = 1.05
+_WORTH_MOVING = 1.1
+_SMALL_MEMORY = 64 * 2**20
+# The narrowest row in bytes, and the part of a rank that a shard may take, coarsest first.
+_SHARD_SIZES = ((MIN_ROW_BYTES, 1), (SECTOR_BYTES, 1), (SECTOR_BYTES, 0.5))
+
+
+def fresh_layout(demands: Sequence[Demand], base: Usage, capacity: float) -> Layout:
+    """Lay the tables out on top of `base`, with at most `capacity` bytes a rank."""
+    layout = _search(demands, base, capacity)
+    if layout is None:
+        raise ValueError(_shortfall(demands, base, capacity))
+    return layout
+
+
+def rebalanced_layout(
+    demands: Sequence[Demand], base: Usage, capacity: float, current: Mapping[str, Grid]
+) -> Layout:
+    """Keep `current` if it is good enough; else amend it; as a last resort, start afresh."""
+    now = Layout({d.name: current[d.name] for d in demands if d.name in current}, base.copy())
+    for demand in demands:
+        if demand.name in current:
+            now.usage.add(demand, current[demand.name])
+    if newcomers := [demand for demand in demands if demand.name not in current]:
+        added = _search(newcomers, now.usage, capacity) or fresh_layout(newcomers, base, capacity)
+        for demand in newcomers:
+            now.grids[demand.name] = added.grids[demand.name]
+            now.usage.add(demand, added.grids[demand.name])
+
+    def good_enough(layout: Layout, attainable: float) -> bool:
+        bar = max(_WORTH_MOVING * layout.usage.mean_cost, _BALANCED * attainable)
+        return layout.usage.fullest <= capacity and layout.usage.busiest <= bar
+
+    if good_enough(now, 0):
+        return now
+    fresh = _search(demands, base, capacity)
+    if fresh is None and now.usage.fullest > capacity:
+        raise ValueError(_shortfall(demands, base, capacity))
+    if fresh is None or good_enough(now, fresh.usage.busiest):
+        return now
+    memory = max(_even_memory(demands, base, capacity), fresh.usage.fullest, now.usage.fullest)
+    # Just under the capacity, so that an overload too small to be worth a move still fits.
+    memory = min(memory, 0.999 * capacity)
+    amended = now
+    for _ in range(3):  # cuts add work, which raises the level that the ranks can reach
+        level = max(_BALANCED * amended.usage.mean_cost, _PRECISION * fresh.usage.busiest)
+        amended = relieve(demands, amended.grids, base, Limits(level, memory))
+        if good_enough(amended, fresh.usage.busiest):
+            return amended
+        memory = _roomier(memory, capacity)
+    return renumbered(demands, fresh, now.grids, base)
+
+
+def _search(demands: Sequence[Demand], base: Usage, capacity: float) -> Layout | None:
+    memory = _even_memory(demands, base, capacity)
+    while (found := _any_layout(demands, base, memory)) is None:
+        if memory >= capacity:
+            return None
+        memory = min(capacity, 1.5 * memory)
+    return _balance(demands, base, capacity, *found)
+
+
+def _even_memory(demands: Sequence[Demand], base: Usage, capacity: float) -> float:
+    """A limit that spreads memory, but not so evenly that it forces cuts for nothing."""
+    stored = sum(demand.rows * demand.stored_per_row(demand.dim) for demand in demands)
+    buffers = sum(demand.uncut[1] for demand in demands) - stored
+    # Cuts multiply the buffers, which balancing the cost spreads anyway.
+    mean = (1.25 * (stored + sum(base.memory.tolist())) + 4 * buffers) / len(base.memory)
+    harmless = capacity / 2 if capacity < math.inf else _SMALL_MEMORY
+    return min(capacity, max(mean, base.fullest, harmless))
+
+
+def _roomier(memory: float, capacity: float) -> float:
+    """The limit to use once `memory` has stood in the way of a balanced cost."""
+    return max(memory, 0.8 * capacity) if capacity < math.inf else memory
+
+
+def _any_layout(
+    demands: Sequence[Demand], base: Usage, memory: float
+) -> tuple[Layout, Limits] | None:
+    """A layout within `memory`, whatever it costs."""
+    for replicas in (True, False):
+        limits = Limits(math.inf, memory, replicas)
+        if layout := pack(demands, base, limits):
+            return layout, limits
+    return None
+
+
+def _balance(
+    demands: Sequence[Demand], base: Usage, capacity: float, best: Layout, limits: Limits
+) -> Layout:
+    """Improve on `best` by bisecting the cost limit, with finer shards only if they pay."""
+    if not demands:
+        return best
+    ranks = len(base.cost)
+    work = sum(min(demand.uncut[0], demand.replica[0] * ranks) for demand in demands)
+    floor = max(base.mean_cost + work / ranks, base.busiest)
+    for attempt, (narrowest, grain) in enumerate(_SHARD_SIZES):
+        limits = limits._replace(narrowest=narrowest, grain=grain)
+        low, high = floor, best.usage.busiest
+        # At first try for a nearly perfect balance; later, for any gain at all.
+        level = high / _PRECISION if attempt else low * _PRECISION
+        while high > low * _PRECISION:
+            layout = pack(demands, base, limits._replace(cost=level))
+            if layout and layout.usage.busiest < high:
+                best, high = layout, layout.usage.busiest
+            else:
+                low = level
+            # The answer is usually near the floor, so step up from it before halving.
+            level = min(math.sqrt(low * high), low * max(low / floor, _PRECISION) ** 3)
+        if best.usage.busiest <= _BALANCED * max(best.usage.mean_cost, base.busiest):
+            break
+        limits = limits._replace(memory=_roomier(limits.memory, capacity))
+    return best
+
+
+def _shortfall(demands: Sequence[Demand], base: Usage, capacity: float) -> str:
+    low = capacity
+    high = max(low, (sum(base.memory.tolist()) + sum(d.uncut[1] for d in demands)) / len(base.cost))
+    while not _any_layout(demands, base, high):
+        low, high = high, 1.25 * high
+    while high > 1.001 * low:
+        middle = (low + high) / 2
+        if _any_layout(demands, base, middle):
+            high = middle
+        else:
+            low = middle
+    # Packing is greedy, so make sure that the very figure that the user will type back works.
+    high = _rounded_up(high)
+    while not _any_layout(demands, base, high):
+        high = _rounded_up(high * 1.0001)
+    return (
+        f"the tables don't fit on {counted(len(base.memory), 'rank')} of {format_bytes(capacity)}: "
+        f"with optimizer state and buffers they need {format_bytes(high)} a rank, "
+        f"which is {format_bytes(high - capacity)} more"
+    )
+
+
+def _rounded_up(size: float) -> int:
+    """To the three digits that `format_bytes` shows."""
+    last_digit: int = 10 ** max(0, len(str(math.ceil(size))) - 3)
+    return -(-math.ceil(size) // last_digit) * last_digit
