@@ -1,0 +1,175 @@
+// Gather-reduce.
+//
+// A thread owns one pack of columns: with `lanes` packs in a row, thread t of a job has pack
+// t % lanes of team t / lanes. Threads share nothing, so `lanes` is whatever the shard's width
+// makes it, and no lane idles beside a narrow shard. To keep several rows in flight, a team takes
+// four short bags at once, or one long bag eight rows at a time.
+#include "cuda/job_list.h"
+#include "cuda/ops.h"
+#include "cuda/pack.h"
+
+namespace shardemb::gpu {
+namespace {
+
+constexpr int kShortBagsAtOnce = 4;
+constexpr int kLongBagRowsAtOnce = 8;
+constexpr int kLongBag = 3;  // ids, on average
+
+struct PlannedLookup : LookupJob {
+  int32_t teams;
+  uint8_t pack;  // in elements
+  bool short_bags;
+  bool out_holds_packs;
+};
+
+// Adds to each of kBags sums the next kRows rows of its bag, whose ids start at `next`.
+template <class T, int N, int kBags, int kRows>
+SHARDEMB_DEVICE void add_rows(const LookupJob& job, const T* column,
+                              const Array<uint32_t, kBags>& next, const Array<uint32_t, kBags>& end,
+                              Array<Array<Sum<T>, N>, kBags>& sums) {
+  using S = Sum<T>;
+  constexpr int kLoads = kBags * kRows;
+  const auto in_bag = [&](int k) { return next[k / kRows] + k % kRows < end[k / kRows]; };
+
+  Array<int32_t, kLoads> positions;
+#pragma unroll
+  for (int k = 0; k < kLoads; ++k) positions[k] = in_bag(k) ? next[k / kRows] + k % kRows : 0;
+  const auto ids = gather<int64_t>(job.bags.ids, positions);
+
+  const Shard shard = job.shard;
+  const int64_t padding = job.bags.padding;
+  Array<Pack<T, N>, kLoads> packs{};
+  Array<S, kLoads> weights;
+#pragma unroll
+  for (int k = 0; k < kLoads; ++k) {
+    const uint32_t row = shard.row_of(ids[k], padding);
+    const bool counts = in_bag(k) && row < shard.rows;
+    if (counts) packs[k] = Pack<T, N>::load(column + int64_t{row} * shard.width);
+    weights[k] = counts ? 1 : 0;
+  }
+  if (job.bags.weights) {
+    const auto given = gather<S>(job.bags.weights, positions);
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k) weights[k] = weights[k] != 0 ? given[k] : 0;
+  }
+
+#pragma unroll
+  for (int k = 0; k < kLoads; ++k) {
+    const auto values = packs[k].template as<S>();
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[k / kRows][i] += weights[k] * values[i];
+  }
+}
+
+template <class S, int N>
+SHARDEMB_DEVICE void write_sum(const PlannedLookup& job, int32_t bag, int32_t column,
+                               const Array<S, N>& sum) {
+  with_float_type(job.out.dtype, [&](auto type) {
+    using Out = decltype(type);
+    Out* out = static_cast<Out*>(job.out.data) + bag * job.out.stride + column;
+    if (job.out_holds_packs) return Pack<Out, N>::of(sum).store(out);
+#pragma unroll
+    for (int i = 0; i < N; ++i) out[i] = convert<Out>(sum[i]);
+  });
+}
+
+template <class T, int N, int kBags, int kRows>
+SHARDEMB_DEVICE void look_up_bags(const PlannedLookup& job, uint64_t thread) {
+  using S = Sum<T>;
+  const Bags& bags = job.bags;
+  const uint32_t lanes = static_cast<uint32_t>(job.shard.width) / N;
+  const uint64_t team = thread / lanes;
+  if (team >= static_cast<uint64_t>(job.teams)) return;
+  const auto column = static_cast<int32_t>(thread - team * lanes) * N;
+  // Neighbouring teams take neighbouring bags, whose ids and outputs are neighbours too.
+  const auto bag_at = [&](int b) { return static_cast<uint32_t>(team) + b * uint32_t(job.teams); };
+  const auto size = static_cast<uint32_t>(bags.size);
+
+  Array<int32_t, 2 * kBags> bounds;
+#pragma unroll
+  for (int i = 0; i < 2 * kBags; ++i) bounds[i] = smaller(bag_at(i / 2) + i % 2, size);
+  if (bags.offsets) {
+    const auto offsets = gather<int64_t>(bags.offsets, bounds);
+#pragma unroll
+    for (int i = 0; i < 2 * kBags; ++i) {
+      bounds[i] = static_cast<int32_t>(clamped<int64_t>(offsets[i], 0, bags.id_count));
+    }
+  }
+
+  Array<uint32_t, kBags> next, end;
+  int32_t longest = 0;
+#pragma unroll
+  for (int b = 0; b < kBags; ++b) {
+    next[b] = bounds[2 * b];
+    end[b] = bounds[2 * b + 1];
+    longest = larger(longest, bounds[2 * b + 1] - bounds[2 * b]);
+  }
+  Array<Array<S, N>, kBags> sums{};
+#pragma unroll 1
+  for (; longest > 0; longest -= kRows) {
+    add_rows<T, N, kBags, kRows>(job, static_cast<const T*>(job.shard.values) + column, next, end,
+                                 sums);
+#pragma unroll
+    for (int b = 0; b < kBags; ++b) next[b] += kRows;
+  }
+
+#pragma unroll
+  for (int b = 0; b < kBags; ++b) {
+    if (bag_at(b) >= size) break;
+    if (bags.mean) {
+      const auto divisor = static_cast<S>(bags.divisor(bags.bound(bag_at(b)), end[b]));
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[b][i] /= divisor;
+    }
+    write_sum(job, bag_at(b), column, sums[b]);
+  }
+}
+
+template <class T, int N>
+SHARDEMB_DEVICE void look_up(const PlannedLookup& job, uint64_t thread) {
+  if (job.short_bags) return look_up_bags<T, N, kShortBagsAtOnce, 1>(job, thread);
+  look_up_bags<T, N, 1, kLongBagRowsAtOnce>(job, thread);
+}
+
+template <class List, class T>
+__global__ void __launch_bounds__(kThreads, 3) lookup_kernel(const List __grid_constant__ jobs) {
+  constexpr int kWidest = kWidestAccess / sizeof(T);
+  const auto& share = jobs.share();
+  const uint64_t thread = thread_index(share.block);
+  if (share.job.pack == kWidest) return look_up<T, kWidest>(share.job, thread);
+  if constexpr (is_16_bit_float<T>) {
+    if (share.job.pack == kWidest / 2) return look_up<T, kWidest / 2>(share.job, thread);
+  }
+  look_up<T, 1>(share.job, thread);
+}
+
+int choose_pack(const LookupJob& job, DType type) {
+  const auto fits = [&](int pack) {
+    return job.shard.width % pack == 0 && holds_packs(job.shard.values, 0, type, pack);
+  };
+  const int widest = kWidestAccess / size_of(type);
+  if (size_of(type) > 2) return fits(widest) ? widest : 1;
+  // Widened, a full pack would take two stores, each of which fills only half of every sector.
+  if (size_of(job.out.dtype) == 2 && fits(widest)) return widest;
+  return fits(widest / 2) ? widest / 2 : 1;
+}
+
+}  // namespace
+
+void lookup(Context& context, DType type, const std::vector<LookupJob>& jobs) {
+  Schedule<PlannedLookup> schedule;
+  for (const LookupJob& job : jobs) {
+    const int pack = choose_pack(job, type);
+    const bool short_bags = job.bags.id_count < int64_t{kLongBag} * job.bags.size;
+    const int64_t teams = ceil_div(job.bags.size, short_bags ? kShortBagsAtOnce : 1);
+    schedule.add({job, static_cast<int32_t>(teams), static_cast<uint8_t>(pack), short_bags,
+                  holds_packs(job.out.data, job.out.stride, job.out.dtype, pack)},
+                 blocks_for(teams * (job.shard.width / pack)));
+  }
+  with_float_type(type, [&](auto value) {
+    using T = decltype(value);
+    schedule.launch(context, SHARDEMB_KERNEL(lookup_kernel, T));
+  });
+}
+
+}  // namespace shardemb::gpu
