@@ -48,6 +48,9 @@ struct Bags {
     if (!mean) return 1;
     int32_t count = end - begin;
     if (padding >= 0) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 2  // left to itself, nvcc makes this loop most of a kernel's code
+#endif
       for (int32_t i = begin; i < end; ++i) count -= ids[i] == padding;
     }
     return larger(count, 1);
