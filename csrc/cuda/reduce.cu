@@ -34,7 +34,6 @@ struct TouchedRow {
   const DType type;
   const Group& group;
   const uint32_t row, slot;
-  const Rule<S> rule;
 
   SHARDEMB_DEVICE bool updates() const { return options.ending >= Ending::Add; }
 
@@ -54,7 +53,7 @@ struct TouchedRow {
     if (ending == Ending::Adam) slice.prefetch(job.second_state, row, sizeof(S));
   }
 
-  SHARDEMB_DEVICE S rowwise_rate(S squares) const {
+  SHARDEMB_DEVICE S rowwise_rate(const Rule<S>& rule, S squares) const {
     S rate = 0;
     if (group.lane == 0) {
       rate = rule.rowwise_rate(squares, job.table_width, static_cast<S*>(job.first_state)[row]);
@@ -62,7 +61,8 @@ struct TouchedRow {
     return group.from_first_lane(rate);
   }
 
-  SHARDEMB_DEVICE void update(const Slice<S, N>& slice, const Values& g, S rate, Values& v) const {
+  SHARDEMB_DEVICE void update(const Rule<S>& rule, const Slice<S, N>& slice, const Values& g,
+                              S rate, Values& v) const {
     if (options.ending == Ending::RowwiseAdagrad) {
       slice.each([&](int k, int i) { v[k][i] = rule.rowwise(v[k][i], g[k][i], rate); });
     } else if (options.ending == Ending::Sgd) {
@@ -120,7 +120,6 @@ struct TouchedRow {
     const bool folds = norms || (rowwise && !job.squares);
     const uint32_t passes = Slice<S, N>::passes(job.shard.width);
     S folded = 0, rate = 0;
-    if (rowwise && !folds) rate = rowwise_rate(static_cast<const S*>(job.squares)[slot]);
 
 #pragma unroll 1
     for (uint32_t turn = 0; turn < (folds ? 2 * passes - 1 : passes); ++turn) {
@@ -128,11 +127,12 @@ struct TouchedRow {
       RunSum<S, N> total{entries, job.runs, slice};
       total.add_run(begin, end);
       Values& g = total.sum;
-      slice.each([&](int k, int i) { g[k][i] *= rule.scale; });
       Values values{};
-      if (updates() || rule.weight_decay != 0) {
+      if (updates() || options.weight_decay != 0) {
         with_row<S>(job.shard, type, row, [&](const auto* from) { values = slice.load(from); });
       }
+      const Rule<S> rule(options, job);  // made this late, it leaves its registers to the sum
+      slice.each([&](int k, int i) { g[k][i] *= rule.scale; });
       if (rule.weight_decay != 0) {
         slice.each([&](int k, int i) { g[k][i] = rule.decayed(g[k][i], values[k][i]); });
       }
@@ -146,11 +146,13 @@ struct TouchedRow {
           if (group.lane == 0) static_cast<S*>(job.out_values)[slot] = folded;
           return;
         }
-        rate = rowwise_rate(folded);
+        rate = rowwise_rate(rule, folded);
+      } else if (rowwise && turn == 0) {
+        rate = rowwise_rate(rule, static_cast<const S*>(job.squares)[slot]);
       }
 
       if (updates()) {
-        update(slice, g, rate, values);
+        update(rule, slice, g, rate, values);
         with_row<S>(job.shard, type, row, [&](auto* to) { write(slice, values, to); });
       } else {
         slice.store(row_in(job.out_values, slot), g);
@@ -180,7 +182,7 @@ SHARDEMB_DEVICE void reduce_entry(const PlannedShard& job, const Entries& entrie
   if (!touches || (entry > 0 && key == key_before)) return;
   if (lists_rows) job.out_rows[slot] = job.shard.first_row + row;
 
-  const TouchedRow<S, N> touched{job, options, type, group, row, slot, Rule<S>(options, job)};
+  const TouchedRow<S, N> touched{job, options, type, group, row, slot};
   touched.prefetch_row();
   touched.reduce(entries, entry, end_of_run(keys, runs.entries, entry));
 }
