@@ -88,6 +88,7 @@ class Demand:
             self.rows <= min(DENSE_REPLICA_ROWS * job.world_size, MAX_SHARD_ROWS)
         )
         self.replica = self._replica()
+        self.best_replicated = self.replica[0] * job.world_size < self.uncut[0]
 
     def ids_between(self, start: int, stop: int) -> float:
         return self._ids_up_to(stop) - self._ids_up_to(start)

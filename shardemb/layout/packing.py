@@ -6,23 +6,30 @@ emptiest ranks have left, in whichever shape adds the least cost.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .cost import ALIGNMENT, MIN_ROW_BYTES, Demand, Usage
-from .grid import Grid, even_split, on_rank, replicated
+from .cost import MIN_ROW_BYTES, Demand, Usage
+from .cutting import Cutter, even_columns, most_column_blocks
+from .grid import Grid, on_rank, replicated
 from .table import MAX_SHARD_ROWS
 
 
 class Limits(NamedTuple):
     cost: float
     memory: float
-    replicas: bool = True
+
+
+class Tactic(NamedTuple):
+    """Greedy packing can get stuck, so the search tries several of these."""
+
     narrowest: int = MIN_ROW_BYTES  # bytes in a row of a column block
     grain: float = 1  # the part of a rank that one shard may take
+    big_first: bool = True  # or largest first, whether big or hot
+    reserve: float = 1  # see `_shard_limits`
+    replicas: bool = True
 
 
 class Layout(NamedTuple):
@@ -30,12 +37,12 @@ class Layout(NamedTuple):
     usage: Usage
 
 
-def pack(demands: Sequence[Demand], base: Usage, limits: Limits) -> Layout | None:
+def pack(demands: Sequence[Demand], base: Usage, limits: Limits, tactic: Tactic) -> Layout | None:
     """Add the tables to what the ranks have already; None if they don't fit."""
     layout = Layout({}, base.copy())
     sharded = []
     for demand in demands:
-        if limits.replicas and _better_replicated(demand, limits):
+        if tactic.replicas and _better_replicated(demand, limits, tactic):
             layout.grids[demand.name] = grid = replicated(demand.rows, demand.dim)
             layout.usage.add(demand, grid)
         else:
@@ -43,8 +50,12 @@ def pack(demands: Sequence[Demand], base: Usage, limits: Limits) -> Layout | Non
     if layout.usage.fullest > limits.memory:
         return None
     sharded.sort(key=lambda d: -max(d.uncut[0] / limits.cost, d.uncut[1] / limits.memory))
-    for demand in sharded:
-        placed = _place(demand, layout.usage, limits)
+    if tactic.big_first:
+        sharded.sort(key=lambda demand: _is_hot(demand, limits))
+    for demand, shard_limits in zip(
+        sharded, _shard_limits(sharded, limits, tactic.reserve), strict=True
+    ):
+        placed = _place(demand, layout.usage, shard_limits, tactic)
         if placed is None:
             return None
         layout.grids[demand.name] = placed
@@ -52,21 +63,48 @@ def pack(demands: Sequence[Demand], base: Usage, limits: Limits) -> Layout | Non
     return layout
 
 
-def _better_replicated(demand: Demand, limits: Limits) -> bool:
-    if not demand.cheap_to_replicate:
-        return False
-    if demand.replica[0] * demand.job.world_size <= demand.uncut[0]:
-        return True
+def _is_hot(demand: Demand, limits: Limits) -> bool:
+    """Whether a table needs more of a rank's time than of its memory; the others are "big"."""
+    cost, memory = demand.uncut
+    return cost / limits.cost > memory / limits.memory
+
+
+def _shard_limits(demands: Sequence[Demand], limits: Limits, reserve: float) -> list[Limits]:
+    """The limits for each table in turn.
+
+    A rank filled with hot tables has no time left for big ones, which wastes its memory, and the
+    other way round. So each kind leaves `reserve` times a rank's share of what the other kind
+    still needs.
+    """
+    each = []
+    cost_of_big = memory_of_hot = 0.0
+    for demand in reversed(demands):
+        cost, memory = demand.uncut
+        share = reserve / demand.job.world_size
+        if _is_hot(demand, limits):
+            each.append(limits._replace(cost=limits.cost - min(cost_of_big, limits.cost / 2)))
+            memory_of_hot += share * memory
+        else:
+            each.append(
+                limits._replace(memory=limits.memory - min(memory_of_hot, limits.memory / 2))
+            )
+            cost_of_big += share * cost
+    return each[::-1]
+
+
+def _better_replicated(demand: Demand, limits: Limits, tactic: Tactic) -> bool:
+    if demand.best_replicated or not demand.cheap_to_replicate:
+        return demand.best_replicated
     # Replicas are more work in all, but the only way if even the smallest shard is too much.
-    blocks = _most_column_blocks(demand, limits)
-    smallest, _ = demand.rates(max(_even_columns(demand, blocks)), blocks).of(0, 0)
+    blocks = most_column_blocks(demand, tactic.narrowest)
+    smallest, _ = demand.rates(max(even_columns(demand, blocks)), blocks).of(0, 0)
     return smallest > limits.cost
 
 
-def _place(demand: Demand, usage: Usage, limits: Limits) -> Grid | None:
+def _place(demand: Demand, usage: Usage, limits: Limits, tactic: Tactic) -> Grid | None:
     cost, memory = demand.uncut
-    cost_room = np.minimum(limits.cost - usage.cost, limits.grain * limits.cost)
-    memory_room = np.minimum(limits.memory - usage.memory, limits.grain * limits.memory)
+    cost_room = np.minimum(limits.cost - usage.cost, tactic.grain * limits.cost)
+    memory_room = np.minimum(limits.memory - usage.memory, tactic.grain * limits.memory)
     share = np.minimum(cost_room / cost, memory_room / memory)
     fitting = np.flatnonzero(share >= 1)
     if len(fitting) and demand.rows <= MAX_SHARD_ROWS:
@@ -76,140 +114,4 @@ def _place(demand: Demand, usage: Usage, limits: Limits) -> Grid | None:
         return on_rank(demand.rows, demand.dim, int(fitting[crowding.argmin()]))
     order = np.argsort(-share, kind="stable")
     room = order.tolist(), cost_room[order].tolist(), memory_room[order].tolist()
-    return _Cutter(demand, limits, *room).cheapest()
-
-
-def _most_column_blocks(demand: Demand, limits: Limits) -> int:
-    return min(max(1, demand.dim * demand.itemsize // limits.narrowest), demand.job.world_size)
-
-
-def _even_columns(demand: Demand, count: int) -> list[int]:
-    step = ALIGNMENT // demand.itemsize
-    columns = [step * steps for steps in even_split(demand.dim // step, count)]
-    columns[-1] += demand.dim % step
-    return columns
-
-
-class _Cutter(NamedTuple):
-    """Cuts a table to the room that `ranks` have left. They take its cells in row-major order."""
-
-    demand: Demand
-    limits: Limits
-    ranks: list[int]
-    cost_room: list[float]
-    memory_room: list[float]
-
-    def cheapest(self) -> Grid | None:
-        demand = self.demand
-        rows, columns, least = [demand.rows], self._fill_columns(), math.inf
-        if columns:
-            rates = (demand.rates(width, len(columns)) for width in columns)
-            least = sum(rate.of(demand.rows, demand.ids)[0] for rate in rates)
-        for even_columns in self._column_choices():
-            if columns and len(even_columns) > len(rows) * len(columns):
-                break  # more cells, and narrower ones: that can't be cheaper
-            if cut := self._fill_rows(even_columns, least):
-                (least, rows), columns = cut, even_columns
-        if not columns:
-            return self._stack_rows() if demand.rows > MAX_SHARD_ROWS else None
-        rows, columns = self._evened(rows, columns)
-        across = len(columns)
-        owners = [self.ranks[i * across : (i + 1) * across] for i in range(len(rows))]
-        return Grid(rows, columns, owners)
-
-    def _fits(self, cell: int, rows: int, ids: float, width: int, across: int) -> bool:
-        cost, memory = self.demand.rates(width, across).of(rows, ids)
-        return cost <= self.cost_room[cell] and memory <= self.memory_room[cell]
-
-    def _column_choices(self) -> Iterator[list[int]]:
-        count, most = 1, _most_column_blocks(self.demand, self.limits)
-        while count < most:
-            yield _even_columns(self.demand, count)
-            count += 1 + count // 4
-        yield _even_columns(self.demand, most)
-
-    def _fill_rows(self, columns: list[int], to_beat: float) -> tuple[float, list[int]] | None:
-        """The cost and heights of row blocks that are each as tall as their ranks allow."""
-        demand, across = self.demand, len(columns)
-        by_width = {width: demand.rates(width, across) for width in set(columns)}
-        rates = [by_width[width] for width in columns]
-        cost = demand.ids * sum(rate.cost_per_id for rate in rates)
-        block_cost = sum(rate.cost for rate in rates)
-        rows, start = [], 0
-        for first in range(0, len(self.ranks) - across + 1, across):
-            cost += block_cost
-            if cost >= to_beat:
-                break
-            height = min(
-                demand.rows_within(start, rate, self.cost_room[cell], self.memory_room[cell])
-                for cell, rate in enumerate(rates, first)
-            )
-            if not height:
-                break
-            rows.append(height)
-            start += height
-            if start == demand.rows:
-                return cost, rows
-        return None
-
-    def _fill_columns(self) -> list[int]:
-        """With rows uncut, the widths of blocks that are each as wide as their rank allows."""
-        demand, across = self.demand, 2
-        narrowest = self.limits.narrowest // demand.itemsize
-        most = _most_column_blocks(demand, self.limits) if demand.rows <= MAX_SHARD_ROWS else 0
-        # More blocks make each one dearer, so guess their number and retry if it was too few.
-        while across <= most:
-            columns: list[int] = []
-            left = demand.dim
-            while left:
-                width = self._widest(len(columns), left, across) if len(columns) < most else 0
-                if width < narrowest:
-                    return []
-                columns.append(width)
-                left -= width
-            if len(columns) <= across:
-                return columns
-            across = len(columns)
-        return []
-
-    def _widest(self, cell: int, left: int, across: int) -> int:
-        rows, ids, itemsize = self.demand.rows, self.demand.ids, self.demand.itemsize
-        if self._fits(cell, rows, ids, left, across):
-            return left
-        step = ALIGNMENT // itemsize
-        low, high = 0, (left - self.limits.narrowest // itemsize) // step
-        while low < high:
-            middle = (low + high + 1) // 2
-            if self._fits(cell, rows, ids, middle * step, across):
-                low = middle
-            else:
-                high = middle - 1
-        return low * step
-
-    def _evened(self, rows: list[int], columns: list[int]) -> tuple[list[int], list[int]]:
-        """Equal blocks, where they fit and are nearly what filling gave."""
-        across = len(columns)
-        even_rows = even_split(self.demand.rows, len(rows))
-        even_columns = _even_columns(self.demand, across)
-        if min(rows) * min(columns) < 0.8 * even_rows[0] * even_columns[0]:
-            return rows, columns
-        start = 0
-        for i, height in enumerate(even_rows):
-            ids = self.demand.ids_between(start, start + height)
-            for cell, width in enumerate(even_columns, i * across):
-                if not self._fits(cell, height, ids, width, across):
-                    return rows, columns
-            start += height
-        return even_rows, even_columns
-
-    def _stack_rows(self) -> Grid | None:
-        """Several row blocks to a rank, for a table with more rows than one each can hold."""
-        demand, rates = self.demand, self.demand.rates(self.demand.dim, 1)
-        rows, owners, start = [], [], 0
-        for rank, cost, memory in zip(self.ranks, self.cost_room, self.memory_room, strict=True):
-            while height := demand.rows_within(start, rates, cost, memory):
-                used = rates.of(height, demand.ids_between(start, start + height))
-                cost, memory, start = cost - used[0], memory - used[1], start + height
-                rows.append(height)
-                owners.append([rank])
-        return Grid(rows, [demand.dim], owners) if start == demand.rows else None
+    return Cutter(demand, tactic.narrowest, *room).cheapest()

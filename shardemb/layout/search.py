@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from .cost import MIN_ROW_BYTES, SECTOR_BYTES, Demand, Usage
-from .grid import Grid
-from .packing import Layout, Limits, pack
+from .cost import SECTOR_BYTES, Demand, Usage
+from .grid import Grid, is_replicated
+from .packing import Layout, Limits, Tactic, pack
 from .rebalance import relieve, renumbered
 from .units import counted, format_bytes
 
@@ -15,8 +15,11 @@ _PRECISION = 1.02  # a smaller gain is not worth more cuts
 _BALANCED = 1.05
 _WORTH_MOVING = 1.1
 _SMALL_MEMORY = 64 * 2**20
-# The narrowest row in bytes, and the part of a rank that a shard may take, coarsest first.
-_SHARD_SIZES = ((MIN_ROW_BYTES, 1), (SECTOR_BYTES, 1), (SECTOR_BYTES, 0.5))
+_TACTICS = (
+    Tactic(),
+    Tactic(SECTOR_BYTES, big_first=False, reserve=3),
+    Tactic(SECTOR_BYTES, grain=0.5),
+)
 
 
 def fresh_layout(demands: Sequence[Demand], base: Usage, capacity: float) -> Layout:
@@ -67,11 +70,11 @@ def rebalanced_layout(
 
 def _search(demands: Sequence[Demand], base: Usage, capacity: float) -> Layout | None:
     memory = _even_memory(demands, base, capacity)
-    while (found := _any_layout(demands, base, memory)) is None:
+    while (layout := _any_layout(demands, base, memory)) is None:
         if memory >= capacity:
             return None
         memory = min(capacity, 1.5 * memory)
-    return _balance(demands, base, capacity, *found)
+    return _balance(demands, base, layout, memory, capacity) if demands else layout
 
 
 def _even_memory(demands: Sequence[Demand], base: Usage, capacity: float) -> float:
@@ -89,33 +92,28 @@ def _roomier(memory: float, capacity: float) -> float:
     return max(memory, 0.8 * capacity) if capacity < math.inf else memory
 
 
-def _any_layout(
-    demands: Sequence[Demand], base: Usage, memory: float
-) -> tuple[Layout, Limits] | None:
+def _any_layout(demands: Sequence[Demand], base: Usage, memory: float) -> Layout | None:
     """A layout within `memory`, whatever it costs."""
-    for replicas in (True, False):
-        limits = Limits(math.inf, memory, replicas)
-        if layout := pack(demands, base, limits):
-            return layout, limits
-    return None
+    limits = Limits(math.inf, memory)
+    with_replicas = pack(demands, base, limits, Tactic())
+    return with_replicas or pack(demands, base, limits, Tactic(replicas=False))
 
 
 def _balance(
-    demands: Sequence[Demand], base: Usage, capacity: float, best: Layout, limits: Limits
+    demands: Sequence[Demand], base: Usage, best: Layout, memory: float, capacity: float
 ) -> Layout:
     """Improve on `best` by bisecting the cost limit, with finer shards only if they pay."""
-    if not demands:
-        return best
     ranks = len(base.cost)
     work = sum(min(demand.uncut[0], demand.replica[0] * ranks) for demand in demands)
     floor = max(base.mean_cost + work / ranks, base.busiest)
-    for attempt, (narrowest, grain) in enumerate(_SHARD_SIZES):
-        limits = limits._replace(narrowest=narrowest, grain=grain)
+    # If `best` had no room for the replicas that always pay, no cheaper layout will.
+    replicas = all(is_replicated(best.grids[d.name]) for d in demands if d.best_replicated)
+    for attempt, tactic in enumerate(_TACTICS):
         low, high = floor, best.usage.busiest
         # At first try for a nearly perfect balance; later, for any gain at all.
         level = high / _PRECISION if attempt else low * _PRECISION
-        while high > low * _PRECISION:
-            layout = pack(demands, base, limits._replace(cost=level))
+        while high > low * _PRECISION * (1 + 1e-9):
+            layout = pack(demands, base, Limits(level, memory), tactic._replace(replicas=replicas))
             if layout and layout.usage.busiest < high:
                 best, high = layout, layout.usage.busiest
             else:
@@ -124,7 +122,7 @@ def _balance(
             level = min(math.sqrt(low * high), low * max(low / floor, _PRECISION) ** 3)
         if best.usage.busiest <= _BALANCED * max(best.usage.mean_cost, base.busiest):
             break
-        limits = limits._replace(memory=_roomier(limits.memory, capacity))
+        memory = _roomier(memory, capacity)
     return best
 
 
