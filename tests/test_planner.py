@@ -269,11 +269,12 @@ def test_rebalancing_splits_a_hot_row_block():
     assert moved_values(current, plan) < 0.8 * hot.size
 
 
-def test_rebalancing_dcnv2_moves_little():
-    current = plan_for(DCNV2, 8, memory="80GB")
-    loads = {"t22": [60 * rows / DCNV2_ROWS[22] for rows in current["t22"].rows]}
-    assert imbalance(plan_for(DCNV2, 8, fixed=current, current=current, loads=loads)) > 1.3
-    plan = plan_for(DCNV2, 8, memory="80GB", current=current, loads=loads)
+@pytest.mark.parametrize("world_size", [8, 64, 128])
+def test_rebalancing_dcnv2_moves_little(world_size):
+    current = plan_for(DCNV2, world_size, memory="80GB")
+    loads = {"t22": [30 * rows / DCNV2_ROWS[22] for rows in current["t22"].rows]}
+    assert imbalance(plan_for(DCNV2, world_size, fixed=current, current=current, loads=loads)) > 1.3
+    plan = plan_for(DCNV2, world_size, memory="80GB", current=current, loads=loads)
     assert imbalance(plan) <= 1.1
     assert moved_values(current, plan) < 0.02 * sum(DCNV2_ROWS) * 128
 

@@ -15,7 +15,7 @@ from .grid import Cell, Grid, block_counts, cells
 from .packing import Layout, Limits
 from .table import MAX_SHARD_ROWS
 
-_LEAST_GAIN = 1e-4  # of a rank's limit
+_LEAST_GAIN = 1e-3  # of a rank's limit
 
 
 class _Move(NamedTuple):
@@ -42,11 +42,11 @@ def relieve(
     for demand in demands:
         adopt(demand, grids[demand.name])
     stuck = np.zeros(len(held), bool)
-    while True:
+    for _ in range(2 * len(held) + len(demands)):  # more moves than this only shred the tables
         overload = np.maximum(usage.cost / limits.cost, usage.memory / limits.memory) * ~stuck
         rank = int(overload.argmax())
         if overload[rank] <= 1:
-            return Layout(grids, usage)
+            break
         moves = (m for d in held[rank] for m in _moves(d, grids[d.name], rank, usage, limits))
         best = max(moves, key=lambda move: move.merit, default=None)
         if best is None:
@@ -54,6 +54,7 @@ def relieve(
         else:
             usage.add(best.demand, grids[best.demand.name], sign=-1)
             adopt(best.demand, best.grid)
+    return Layout(grids, usage)
 
 
 def _moves(demand: Demand, grid: Grid, rank: int, usage: Usage, limits: Limits) -> Iterator[_Move]:

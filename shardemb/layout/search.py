@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from .cost import SECTOR_BYTES, Demand, Usage
 from .grid import Grid, is_replicated
@@ -39,33 +39,69 @@ def rebalanced_layout(
         if demand.name in current:
             now.usage.add(demand, current[demand.name])
     if newcomers := [demand for demand in demands if demand.name not in current]:
-        added = _search(newcomers, now.usage, capacity) or fresh_layout(newcomers, base, capacity)
+        added = _search(newcomers, now.usage, capacity) or fresh_layout(demands, base, capacity)
         for demand in newcomers:
             now.grids[demand.name] = added.grids[demand.name]
             now.usage.add(demand, added.grids[demand.name])
 
-    def good_enough(layout: Layout, attainable: float) -> bool:
-        bar = max(_WORTH_MOVING * layout.usage.mean_cost, _BALANCED * attainable)
+    def good_enough(layout: Layout, or_below: float) -> bool:
+        bar = max(_WORTH_MOVING * layout.usage.mean_cost, or_below)
         return layout.usage.fullest <= capacity and layout.usage.busiest <= bar
 
-    if good_enough(now, 0):
+    if good_enough(now, or_below=0):
         return now
     fresh = _search(demands, base, capacity)
     if fresh is None and now.usage.fullest > capacity:
         raise ValueError(_shortfall(demands, base, capacity))
-    if fresh is None or good_enough(now, fresh.usage.busiest):
+    if fresh is None or good_enough(now, or_below=_BALANCED * fresh.usage.busiest):
         return now
+    for layout in _amendments(demands, base, capacity, now, fresh):
+        # Cuts can even a layout out by raising the mean, so it must also be a real gain.
+        gains = now.usage.fullest > capacity or layout.usage.busiest < now.usage.busiest
+        if gains and good_enough(layout, or_below=_PRECISION * fresh.usage.busiest):
+            return layout
+    return renumbered(demands, fresh, now.grids, base)
+
+
+def _amendments(
+    demands: Sequence[Demand], base: Usage, capacity: float, now: Layout, fresh: Layout
+) -> Iterator[Layout]:
+    """Layouts that are ever further from `now`."""
+    attainable = fresh.usage.busiest
     memory = max(_even_memory(demands, base, capacity), fresh.usage.fullest, now.usage.fullest)
     # Just under the capacity, so that an overload too small to be worth a move still fits.
     memory = min(memory, 0.999 * capacity)
-    amended = now
+    relieved = now
     for _ in range(3):  # cuts add work, which raises the level that the ranks can reach
-        level = max(_BALANCED * amended.usage.mean_cost, _PRECISION * fresh.usage.busiest)
-        amended = relieve(demands, amended.grids, base, Limits(level, memory))
-        if good_enough(amended, fresh.usage.busiest):
-            return amended
+        level = max(_BALANCED * relieved.usage.mean_cost, attainable)
+        relieved = relieve(demands, relieved.grids, base, Limits(level, memory))
+        yield relieved
         memory = _roomier(memory, capacity)
-    return renumbered(demands, fresh, now.grids, base)
+    for part in (0.002, 0.02, 0.2):
+        partly = _partly_afresh(demands, now, base, capacity, _BALANCED * attainable, part)
+        if partly and partly.usage.busiest <= _WORTH_MOVING * attainable:
+            yield partly
+
+
+def _partly_afresh(
+    demands: Sequence[Demand], now: Layout, base: Usage, capacity: float, level: float, part: float
+) -> Layout | None:
+    """Lay out again the tables on ranks above `level`, and the smallest `part` of all bytes."""
+    sizes = {demand: demand.rows * demand.stored_per_row(demand.dim) for demand in demands}
+    allowance, busy = part * sum(sizes.values()), now.usage.cost > level
+    loose, rest = [], base.copy()
+    for demand in sorted(demands, key=sizes.__getitem__):
+        grid = now.grids[demand.name]
+        allowance -= sizes[demand]
+        if allowance >= 0 or any(busy[owner].any() for owner, _, _ in demand.charges(grid)):
+            loose.append(demand)
+        else:
+            rest.add(demand, grid)
+    layout = _search(loose, rest, capacity)
+    if layout is None:
+        return None
+    layout = renumbered(loose, layout, now.grids, rest)
+    return Layout(now.grids | layout.grids, layout.usage)
 
 
 def _search(demands: Sequence[Demand], base: Usage, capacity: float) -> Layout | None:
