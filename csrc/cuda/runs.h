@@ -38,10 +38,12 @@ struct Runs {
   DType gradient_type;
   GroupShape shape;
 
+  SHARDEMB_INLINE uint32_t items(int level) const { return entries >> kChunkLog2 * level; }
+
   // The row of `partials` at which a level starts.
-  SHARDEMB_INLINE int64_t first_partial(int level) const {
-    int64_t rows = 0;
-    for (int below = 1; below < level; ++below) rows += entries >> kChunkLog2 * below;
+  uint32_t first_partial(int level) const {
+    uint32_t rows = 0;
+    for (int below = 1; below < level; ++below) rows += items(below);
     return rows;
   }
 };
@@ -55,9 +57,9 @@ Entries sort_entries(Context& context, const std::vector<ReduceShard>& shards,
 void sum_chunks(Context& context, DType type, const std::vector<ReduceShard>& shards,
                 const Entries& entries, std::vector<Runs>& runs);
 
-// Items of one level: `count` of them from `begin` on, leaving out `gap` after the first `head`.
+// `count` entries, or rows of partials, from `begin` on, leaving out `gap` after the first `head`.
 struct Items {
-  int level;
+  bool partials;
   uint32_t begin, count, head, gap;
 
   SHARDEMB_DEVICE uint32_t operator[](uint32_t i) const { return begin + i + (i < head ? 0 : gap); }
@@ -72,20 +74,22 @@ struct RunSum {
   typename Slice<S, N>::Values sum{};
 
   SHARDEMB_DEVICE void add_run(uint32_t begin, uint32_t end) {
+    uint32_t level_start = 0;
 #pragma unroll 1
     for (int level = 0; begin < end; ++level) {
       const uint32_t first_chunk = (begin + kChunk - 1) / kChunk, end_chunk = end / kChunk;
       const uint32_t chunks =
           level < runs.levels && first_chunk < end_chunk ? end_chunk - first_chunk : 0;
       const uint32_t gap = chunks * kChunk;
-      add({level, begin, end - begin - gap, first_chunk * kChunk - begin, gap});
+      add({level > 0, level_start + begin, end - begin - gap, first_chunk * kChunk - begin, gap});
+      if (level > 0) level_start += runs.items(level);
       begin = first_chunk;
       end = first_chunk + chunks;
     }
   }
 
   SHARDEMB_DEVICE void add(const Items& items) {
-    with_float_type(items.level == 0 ? runs.gradient_type : kTypeOf<S>, [&](auto type) {
+    with_float_type(items.partials ? kTypeOf<S> : runs.gradient_type, [&](auto type) {
       using G = decltype(type);
       constexpr int kAtOnce = sizeof(G) > sizeof(S) ? 2 : 4;
       uint32_t done = 0;
@@ -99,14 +103,13 @@ struct RunSum {
   template <class G, int kCount>
   SHARDEMB_DEVICE void add_at_once(const Items& items, uint32_t first) {
     Array<Term, kCount> terms;
-    if (items.level == 0) {
+    if (!std::is_same_v<G, S> || !items.partials) {
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
         terms[j] = entries.terms[entries.order[runs.first_entry + items[first + j]]];
       }
     } else {
-      const S* rows =
-          static_cast<const S*>(runs.partials) + runs.first_partial(items.level) * slice.width;
+      const S* rows = static_cast<const S*>(runs.partials);
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
         terms[j] = {rows + int64_t{items[first + j]} * slice.width, 1};
