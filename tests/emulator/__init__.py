@@ -86,7 +86,7 @@ def library(variant: str = "plain") -> Path:
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         (folder / "build.ninja").write_text(rules)
-        command = [_program("ninja"), "-C", folder, f"-j{jobs}"]
+        command = [_program("ninja"), "-C", folder, f"-j{jobs}", "--quiet"]
         build = subprocess.run(command, env=environment, capture_output=True, text=True)
     if build.returncode:
         raise RuntimeError(f"the {variant} emulator didn't build:\n{build.stdout}{build.stderr}")

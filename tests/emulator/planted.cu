@@ -8,6 +8,7 @@ namespace {
 
 using shardemb::gpu::check;
 constexpr int kThreads = 64;
+std::string message;
 
 template <class... Parameters>
 void run(void (*kernel)(Parameters...), dim3 grid, std::decay_t<Parameters>... arguments) {
@@ -155,7 +156,6 @@ EMULATOR_EXPORT const char* emulator_run_case(const char* name, bool planted) {
       {"divergent_barrier", divergent_barrier},
       {"block_order", block_order},
       {"large_parameters", large_parameters}};
-  static std::string message;
   try {
     cases.at(name)(planted);
   } catch (const std::runtime_error& error) {
