@@ -1,0 +1,190 @@
+#include "bindings/call.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <string>
+
+#include "bindings/backends.h"
+
+namespace shardemb {
+namespace {
+
+std::optional<DType> castable_dtype(const Tensor& tensor) {
+  static const std::pair<int32_t, DType> known[] = {
+      {aoti_torch_dtype_float32(), DType::F32}, {aoti_torch_dtype_int64(), DType::I64},
+      {aoti_torch_dtype_int32(), DType::I32},   {aoti_torch_dtype_bfloat16(), DType::BF16},
+      {aoti_torch_dtype_float16(), DType::F16}, {aoti_torch_dtype_float64(), DType::F64},
+      {aoti_torch_dtype_uint8(), DType::U8},    {aoti_torch_dtype_int8(), DType::I8},
+      {aoti_torch_dtype_int16(), DType::I16},   {aoti_torch_dtype_bool(), DType::Bool}};
+  const int32_t code = torch_dtype(tensor);
+  for (const auto& [known_code, dtype] : known) {
+    if (code == known_code) return dtype;
+  }
+  return std::nullopt;
+}
+
+// A tensor outlives its memory when its storage is resized, as FSDP does.
+void require_memory(const Tensor& tensor, const char* name) {
+  if (tensor.numel() == 0) return;
+  int64_t last = tensor.storage_offset(), bytes = 0;
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  for (size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  require(last < bytes / static_cast<int64_t>(tensor.element_size()), name,
+          " is larger than its storage");
+}
+
+void refuse_cuda(StableIValue*, uint64_t, uint64_t) {
+  throw std::runtime_error(
+      "shardemb was built without CUDA, so it can't take CUDA tensors. Put nvcc on PATH and run "
+      "`SHARDEMB_CUDA=1 pip install --force-reinstall --no-deps .` in shardemb's source folder.");
+}
+
+}  // namespace
+
+int32_t torch_dtype(const Tensor& tensor) {
+  int32_t code;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return code;
+}
+
+bool can_cast(const Tensor& tensor) { return castable_dtype(tensor).has_value(); }
+
+DType dtype_of(const Tensor& tensor) {
+  if (const auto dtype = castable_dtype(tensor)) return *dtype;
+  for (DType dtype : {DType::U8, DType::I16, DType::I32, DType::I64}) {
+    if (tensor.element_size() == static_cast<size_t>(size_of(dtype))) return dtype;
+  }
+  return DType::Bytes16;
+}
+
+void* Buffer::range(int64_t at, int64_t count) const {
+  require(at >= 0 && count >= 0 && at <= size && count <= size - at, name, " has ", size,
+          " elements, so not ", count, " from element ", at);
+  return data + at * size_of(dtype);
+}
+
+void* Buffer::range(int64_t at, int64_t count, DType expected) const {
+  static const char* const names[] = {"float32", "float64", "float16", "bfloat16", "bool",
+                                      "uint8",   "int8",    "int16",   "int32",    "int64"};
+  require(castable && dtype == expected, name, " must be ", names[static_cast<int>(expected)]);
+  return range(at, count);
+}
+
+void* Buffer::matrix(int64_t at, int64_t rows, int64_t columns, int64_t stride) const {
+  require(rows >= 0 && columns >= 0 && stride >= 0, "sizes and strides in ", name,
+          " can't be negative");
+  if (rows == 0 || columns == 0) return nullptr;
+  int64_t extent;
+  require(!__builtin_mul_overflow(rows - 1, stride, &extent) &&
+              !__builtin_add_overflow(extent, columns, &extent),
+          name, " can't hold ", rows, " rows with stride ", stride);
+  return range(at, extent);
+}
+
+Integers Buffer::integers(int64_t at, int64_t count) const {
+  require(castable && (dtype == DType::I32 || dtype == DType::I64), "ids and offsets in ", name,
+          " must be int32 or int64");
+  return {range(at, count), dtype == DType::I64};
+}
+
+Reals Buffer::reals(int64_t at, int64_t count) const {
+  require(dtype == DType::F32 || dtype == DType::F64, "weights and factors in ", name,
+          " must be float32 or float64");
+  return {range(at, count), dtype == DType::F64};
+}
+
+bool Buffer::overlaps(const Buffer& other) const {
+  return size && other.size && data < other.data + other.size * size_of(other.dtype) &&
+         other.data < data + size * size_of(dtype);
+}
+
+char* Call::admit(const Tensor& tensor, const char* name, bool written) {
+  require(tensor.defined(), name, " must be a tensor");
+  Device device;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device.type));
+  device.index = tensor.is_cpu() ? -1 : tensor.get_device_index();
+  if (!device_) device_ = device;
+  require(device.type == device_->type && device.index == device_->index, name,
+          " is not on the same device as the call's other tensors");
+  require_memory(tensor, name);
+  if (tensor.numel() == 0) return nullptr;
+  void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  require(reinterpret_cast<uintptr_t>(data) % smaller<size_t>(tensor.element_size(), 8) == 0, name,
+          " is not aligned to the size of its elements");
+  return static_cast<char*>(data);
+}
+
+const Tensor& Call::contiguous(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return tensor;
+  return temporaries_.emplace_back(torch::stable::contiguous(tensor));
+}
+
+Buffer Call::input(const Tensor& given, const char* name) {
+  char* data = admit(given, name, false);
+  if (!given.is_contiguous()) data = admit(contiguous(given), name, false);
+  return {name, data, given.numel(), dtype_of(given), can_cast(given)};
+}
+
+Buffer Call::output(const Tensor& tensor, const char* name) {
+  char* data = admit(tensor, name, true);
+  require(tensor.is_contiguous(), name, " must be contiguous");
+  return {name, data, tensor.numel(), dtype_of(tensor), can_cast(tensor)};
+}
+
+Buffers Call::inputs(const Tensors& tensors, const char* name) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) buffers.push_back(input(tensor, name));
+  return {name, std::move(buffers)};
+}
+
+Buffers Call::outputs(const Tensors& tensors, const char* name) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) buffers.push_back(output(tensor, name));
+  return {name, std::move(buffers)};
+}
+
+const void* Call::plan_data(const Tensor& tensor, const char* name, int64_t columns) {
+  require(tensor.defined() && tensor.is_cpu() && torch_dtype(tensor) == aoti_torch_dtype_int64() &&
+              tensor.dim() == 2 && tensor.size(1) == columns,
+          name, " must be an int64 matrix on the CPU with ", columns, " columns");
+  require_memory(tensor, name);
+  return contiguous(tensor).const_data_ptr();
+}
+
+const Kernels& Call::kernels() {
+  if (device_.value().type == aoti_torch_device_type_cpu()) return cpu_kernels();
+  require(device_->type == aoti_torch_device_type_cuda(), "tensors must be on the CPU or CUDA");
+  if (!guard_) guard_.emplace(device_->index);
+  return cuda_kernels();
+}
+
+void* Call::stream() const { return guard_ ? current_cuda_stream(device_->index) : nullptr; }
+
+// Torch's allocator orders reuse by stream, so the memory may be freed while the kernels run.
+void* Call::allocate(size_t bytes) {
+  const int64_t size = static_cast<int64_t>(bytes), stride = 1;
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(), device_->type,
+                               device_->index, &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("out of memory: shardemb needs " + std::to_string(bytes) +
+                             " bytes of scratch space");
+  }
+  return temporaries_.emplace_back(handle).mutable_data_ptr();
+}
+
+bool define_op(const char* schema, BoxedFunction function) {
+  using Library = torch::stable::detail::StableLibrary;
+  static Library definitions(Library::Kind::FRAGMENT, "shardemb", nullptr, __FILE__, __LINE__);
+  static Library cpu(Library::Kind::IMPL, "shardemb", "CPU", __FILE__, __LINE__);
+  static Library cuda(Library::Kind::IMPL, "shardemb", "CUDA", __FILE__, __LINE__);
+  const std::string name(schema, std::strchr(schema, '('));
+  definitions.def(schema);
+  cpu.impl(name.c_str(), function);
+  cuda.impl(name.c_str(), built_with_cuda() ? function : refuse_cuda);
+  return true;
+}
+
+}  // namespace shardemb

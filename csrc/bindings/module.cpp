@@ -1,0 +1,18 @@
+// shardemb._C. Importing it also defines the ops.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "bindings/backends.h"
+
+PYBIND11_MODULE(_C, module) {
+  module.def("instruction_sets", &shardemb::instruction_sets);
+  module.def("use_kernels", &shardemb::use_kernels);
+  module.def("kernels_in_use", &shardemb::kernels_in_use);
+#ifdef SHARDEMB_CUDA_ARCHITECTURES
+  module.attr("cuda_version") = SHARDEMB_CUDA_VERSION;
+  module.attr("cuda_architectures") = SHARDEMB_CUDA_ARCHITECTURES;
+#else
+  module.attr("cuda_version") = pybind11::none();
+  module.attr("cuda_architectures") = pybind11::none();
+#endif
+}

@@ -1,0 +1,122 @@
+// The tile copy. Threads share tiles out by element, so that one long row is cut as well as many.
+#include "cpu/kernels.h"
+#include "cpu/threads.h"
+#include "cpu/vec.h"
+
+namespace shardemb::SHARDEMB_ISA {
+namespace {
+
+// Calls body(target row, source row, column, count) for the parts of rows in [first, last).
+template <class Body>
+SHARDEMB_INLINE void for_each_run(const Tile& tile, int64_t first, int64_t last, const Body& body) {
+  int64_t row = first / tile.columns, column = first % tile.columns;
+  for (int64_t left = last - first; left > 0; ++row, column = 0) {
+    const int64_t count = smaller(tile.columns - column, left);
+    left -= count;
+    const int64_t indexed = tile.index ? tile.index[row] : row;
+    if (tile.index && (indexed < 0 || indexed >= tile.index_limit)) continue;
+    body(tile.scatter ? indexed : row, tile.scatter ? row : indexed, column, count);
+  }
+}
+
+SHARDEMB_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
+  // For a short row, the call to memcpy would cost more than the copy.
+  if (bytes > 1024 || bytes < kVectorBytes) {
+    memmove(to, from, bytes);
+    return;
+  }
+  using Chunk = std::array<char, kVectorBytes>;
+  for (int64_t at = 0; at < bytes; at += kVectorBytes) {
+    const int64_t start = smaller(at, bytes - kVectorBytes);
+    Chunk chunk;
+    memcpy(&chunk, from + start, kVectorBytes);
+    memcpy(to + start, &chunk, kVectorBytes);
+  }
+}
+
+template <int Size>
+void copy_or_fill(const Tile tile, int64_t first, int64_t last) {
+  const bool dense = tile.to_column_stride == 1 && (!tile.from || tile.from_column_stride == 1);
+  for_each_run(tile, first, last, [&](int64_t to_row, int64_t row, int64_t column, int64_t count) {
+    char* to = static_cast<char*>(tile.to) +
+               (to_row * tile.to_row_stride + column * tile.to_column_stride) * Size;
+    if (!tile.from) {
+      if (dense) return (void)memset(to, 0, count * Size);
+      for (int64_t i = 0; i < count; ++i) memset(to + i * tile.to_column_stride * Size, 0, Size);
+      return;
+    }
+    const char* from = static_cast<const char*>(tile.from) +
+                       (row * tile.from_row_stride + column * tile.from_column_stride) * Size;
+    if (dense) return copy_bytes(to, from, count * Size);
+    for (int64_t i = 0; i < count; ++i) {
+      memmove(to + i * tile.to_column_stride * Size, from + i * tile.from_column_stride * Size,
+              Size);
+    }
+  });
+}
+
+template <class To, class From>
+void cast_or_sum(const Tile* terms, int64_t first, int64_t last) {
+  const Tile tile = terms[0];
+  bool dense = tile.to_column_stride == 1;
+  for (int32_t t = 0; t < tile.terms; ++t) dense &= terms[t].from_column_stride == 1;
+  for_each_run(tile, first, last, [&](int64_t to_row, int64_t row, int64_t column, int64_t count) {
+    To* const to =
+        static_cast<To*>(tile.to) + to_row * tile.to_row_stride + column * tile.to_column_stride;
+    const auto source = [&](const Tile& term, int64_t at) SHARDEMB_INLINE_LAMBDA {
+      return static_cast<const From*>(term.from) + row * term.from_row_stride +
+             (column + at) * term.from_column_stride;
+    };
+    if constexpr (std::is_integral_v<To> || std::is_integral_v<From>) {
+      // Any byte may pass for a bool.
+      using Stored = std::conditional_t<std::is_same_v<From, bool>, uint8_t, From>;
+      for (int64_t i = 0; i < count; ++i) {
+        const Stored value = *reinterpret_cast<const Stored*>(source(tile, i));
+        to[i * tile.to_column_stride] = convert<To>(static_cast<From>(value));
+      }
+    } else {
+      using S = decltype(Sum<To>{} + Sum<From>{});
+      const auto move = [&](int64_t at, int lanes) SHARDEMB_INLINE_LAMBDA {
+        Vec<S> sum = load<S>(source(tile, at), lanes);
+        for (int32_t t = 1; t < tile.terms; ++t) sum = sum + load<S>(source(terms[t], at), lanes);
+        store(to + at * tile.to_column_stride, sum, lanes);
+      };
+      if (dense) return for_each_vector<S>(count, move);
+      for (int64_t i = 0; i < count; ++i) move(i, 1);
+    }
+  });
+}
+
+void copy_elements(const Tile& tile, int64_t first, int64_t last) {
+  if (tile.terms > 1 || (tile.from && tile.from_type != tile.to_type)) {
+    return with_real_type(tile.to_type, [&](auto to) {
+      with_real_type(tile.from_type, [&](auto from) {
+        cast_or_sum<decltype(to), decltype(from)>(&tile, first, last);
+      });
+    });
+  }
+  switch (size_of(tile.to_type)) {
+    case 1:
+      return copy_or_fill<1>(tile, first, last);
+    case 2:
+      return copy_or_fill<2>(tile, first, last);
+    case 4:
+      return copy_or_fill<4>(tile, first, last);
+    case 8:
+      return copy_or_fill<8>(tile, first, last);
+    default:
+      return copy_or_fill<16>(tile, first, last);
+  }
+}
+
+}  // namespace
+
+void tile_copy(Context&, const std::vector<Tile>& tiles) {
+  const auto measure = [](const Tile& tile) {
+    const int64_t elements = tile.terms ? tile.rows * tile.columns : 0;
+    return Extent{elements, elements * tile.terms * size_of(tile.to_type)};
+  };
+  run_pieces(tiles, measure, copy_elements);
+}
+
+}  // namespace shardemb::SHARDEMB_ISA

@@ -1,0 +1,30 @@
+"""The kernels, as `torch.ops.shardemb.*`. docs/kernels.md describes each."""
+
+import torch
+
+if torch.__version__ < "2.10.0.dev":
+    raise ImportError(f"shardemb needs torch 2.10 or newer, but {torch.__version__} is installed")
+
+try:
+    import shardemb._C  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "this copy of shardemb has not been built. Install it with pip and run from another "
+        "folder, or build it in place with `pip install -e .`"
+    ) from error
+
+
+def _kernel(name: str) -> torch._ops.OpOverload:
+    # A kernel writes into its arguments and returns nothing, so there are no shapes to infer.
+    torch.library.register_fake(f"shardemb::{name}", lambda *args, **kwargs: None)
+    return getattr(torch.ops.shardemb, name).default
+
+
+bucket = _kernel("bucket")
+coalesce = _kernel("coalesce")
+initialize = _kernel("initialize")
+lookup = _kernel("lookup")
+row_norms = _kernel("row_norms")
+tile_copy = _kernel("tile_copy")
+update = _kernel("update")
+weight_gradient = _kernel("weight_gradient")

@@ -1,0 +1,6 @@
+"""Named ranges for `torch.profiler`."""
+
+import torch
+
+# Unlike `torch.profiler.record_function`, this costs next to nothing when no profiler runs.
+stage = torch._C._profiler._RecordFunctionFast
