@@ -12,9 +12,9 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ..layout.grid import Grid, block_counts, cells, is_replicated, whole
-from ..layout.plan import Plan, estimates_of, summary
-from ..layout.units import counted
+from shardemb.layout.grid import Grid, block_counts, cells, is_replicated, whole
+from shardemb.layout.plan import Plan, estimates_of, summary
+from shardemb.layout.units import counted
 
 _TABLES_ACROSS = 8
 _MOST_TABLES = 48

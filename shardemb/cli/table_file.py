@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..layout.table import Table
-from .numerals import NumberReader, readings
+from shardemb.cli.numerals import NumberReader, readings
+from shardemb.layout.table import Table
 
 _HEADINGS = {
     "name": "name table tablename embedding embeddingname embeddingtable",

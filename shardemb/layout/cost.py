@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .grid import Grid, block_counts
-from .table import MAX_SHARD_ROWS, Table, features_of, sum_dtype
+from shardemb.layout.grid import Grid, block_counts
+from shardemb.layout.route import SUMMED_ROWS_PER_RANK
+from shardemb.layout.table import MAX_SHARD_ROWS, Table, features_of, sum_dtype
 
 # Bytes a second, in round figures for a data-centre GPU. Only their ratios shape a plan.
 MEMORY_BANDWIDTH = 2e12
@@ -29,7 +30,6 @@ ALIGNMENT = 16
 SECTOR_BYTES = 32
 MIN_ROW_BYTES = 64
 UNALIGNED_SLOWDOWN = 1.5
-DENSE_REPLICA_ROWS = 4096  # a rank
 
 # Numbers of state for each value, and for each row of a shard.
 OPTIMIZER_STATE = {"sgd": (0, 0), "adagrad": (1, 0), "rowwise_adagrad": (0, 1), "adam": (2, 0)}
@@ -85,7 +85,7 @@ class Demand:
         self.ids = self._ids_before[-1]
         self.uncut = self.rates(self.dim, 1).of(self.rows, self.ids)
         self.cheap_to_replicate = table.max_norm is None and (
-            self.rows <= min(DENSE_REPLICA_ROWS * job.world_size, MAX_SHARD_ROWS)
+            self.rows <= min(SUMMED_ROWS_PER_RANK * job.world_size, MAX_SHARD_ROWS)
         )
         self.replica = self._replica()
         self.best_replicated = self.replica[0] * job.world_size < self.uncut[0]

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .cost import ALIGNMENT, Demand
-from .grid import Grid, even_split
-from .table import MAX_SHARD_ROWS
+from shardemb.layout.cost import ALIGNMENT, Demand
+from shardemb.layout.grid import Grid, even_split
+from shardemb.layout.table import MAX_SHARD_ROWS
 
 
 def most_column_blocks(demand: Demand, narrowest: int) -> int:

@@ -116,7 +116,14 @@ def rectangles_of(grid: Grid, rank: int) -> list[Rectangle]:
     """What a rank holds, in the order in which its Parameter stores it."""
     if grid.owners is None:
         return [whole(grid)] if whole(grid).size else []
-    return [cell.rectangle for cell in grid._cells if cell.owner == rank]
+    column_blocks = _blocks(grid.columns)
+    return [
+        Rectangle(rows, columns)
+        for i, rows in _blocks(grid.rows)
+        if rank in grid.owners[i]
+        for j, columns in column_blocks
+        if grid.owners[i][j] == rank
+    ]
 
 
 def block_counts(grid: Grid) -> tuple[int, int]:

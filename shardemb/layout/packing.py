@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .cost import MIN_ROW_BYTES, Demand, Usage
-from .cutting import Cutter, even_columns, most_column_blocks
-from .grid import Grid, on_rank, replicated
-from .table import MAX_SHARD_ROWS
+from shardemb.layout.cost import MIN_ROW_BYTES, Demand, Usage
+from shardemb.layout.cutting import Cutter, even_columns, most_column_blocks
+from shardemb.layout.grid import Grid, on_rank, replicated
+from shardemb.layout.table import MAX_SHARD_ROWS
 
 
 class Limits(NamedTuple):

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .grid import Grid, Rectangle, cells, check_fits, is_replicated, whole
-from .table import MAX_DIM, MAX_ROWS
-from .units import counted, format_bytes, format_seconds
+from shardemb.layout.grid import Grid, Rectangle, cells, check_fits, is_replicated, whole
+from shardemb.layout.table import MAX_DIM, MAX_ROWS
+from shardemb.layout.units import counted, format_bytes, format_seconds
 
 MAX_WORLD_SIZE = 2**20
 _FORMAT = "shardemb.plan"

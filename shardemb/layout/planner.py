@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from .cost import OPTIMIZER_STATE, Demand, Job, Usage
-from .grid import Grid, by_row, check_fits
-from .plan import MAX_WORLD_SIZE, Estimate, Plan, positive_integer, with_estimates
-from .search import fresh_layout, rebalanced_layout
-from .table import MAX_SHARD_ROWS, Table
-from .units import counted, parse_memory
+from shardemb.layout.cost import OPTIMIZER_STATE, Demand, Job, Usage
+from shardemb.layout.grid import Grid, by_row, check_fits
+from shardemb.layout.plan import MAX_WORLD_SIZE, Estimate, Plan, positive_integer, with_estimates
+from shardemb.layout.search import fresh_layout, rebalanced_layout
+from shardemb.layout.table import MAX_SHARD_ROWS, Table
+from shardemb.layout.units import counted, parse_memory
 
 DEFAULT_RANKS_PER_NODE = 8
 MAX_BATCH_SIZE = 2**40

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .cost import ALIGNMENT, MIN_ROW_BYTES, Demand, Usage
-from .grid import Cell, Grid, block_counts, cells
-from .packing import Layout, Limits
-from .table import MAX_SHARD_ROWS
+from shardemb.layout.cost import ALIGNMENT, MIN_ROW_BYTES, Demand, Usage
+from shardemb.layout.grid import Cell, Grid, block_counts, cells
+from shardemb.layout.packing import Layout, Limits
+from shardemb.layout.table import MAX_SHARD_ROWS
 
 _LEAST_GAIN = 1e-3  # of a rank's limit
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from .cost import SECTOR_BYTES, Demand, Usage
-from .grid import Grid, is_replicated
-from .packing import Layout, Limits, Tactic, pack
-from .rebalance import relieve, renumbered
-from .units import counted, format_bytes
+from shardemb.layout.cost import SECTOR_BYTES, Demand, Usage
+from shardemb.layout.grid import Grid, is_replicated
+from shardemb.layout.packing import Layout, Limits, Tactic, pack
+from shardemb.layout.rebalance import relieve, renumbered
+from shardemb.layout.units import counted, format_bytes
 
 _PRECISION = 1.02  # a smaller gain is not worth more cuts
 _BALANCED = 1.05

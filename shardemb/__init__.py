@@ -1,0 +1,34 @@
+"""Sharded embedding tables for PyTorch that train exactly as unsharded ones do."""
+
+from shardemb import optim
+from shardemb.layout.grid import Grid
+from shardemb.layout.plan import Plan
+from shardemb.layout.table import Table
+from shardemb.nn.batch import Batch
+from shardemb.nn.collection import EmbeddingCollection
+from shardemb.nn.convert import data_parallel, dense_parameters, parallelize, table_parameters
+from shardemb.nn.embedding import Embedding, EmbeddingBag
+from shardemb.optim.clip import clip_grad_norm_
+from shardemb.optim.scaler import GradScaler
+from shardemb.state.full import full_state_dict, load_full_state_dict
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingCollection",
+    "GradScaler",
+    "Grid",
+    "Plan",
+    "Table",
+    "clip_grad_norm_",
+    "data_parallel",
+    "dense_parameters",
+    "full_state_dict",
+    "load_full_state_dict",
+    "optim",
+    "parallelize",
+    "table_parameters",
+]

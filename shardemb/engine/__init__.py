@@ -1,0 +1,1 @@
+"""What the modules do: lookups, their gradients, and the exchanges that both need."""

@@ -1,0 +1,128 @@
+"""`query @ weight.T` without gathering the table: queries go to the cells, and products return."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardemb.comm.tensors import exchange_tensors
+from shardemb.engine.autograd import Gradients
+from shardemb.engine.delivery import Contribution
+from shardemb.engine.table import ShardedTable
+from shardemb.engine.whole import rectangles_by_rank
+from shardemb.layout import grid as grids
+from shardemb.layout.table import sum_dtype
+
+# The two sides of a Rectangle: scores run along a table's rows, and queries along its columns.
+_ROWS, _COLUMNS = 0, 1
+
+
+def scores_dtype(weight: torch.Tensor) -> torch.dtype:
+    """That of `query @ weight.T`."""
+    device = weight.device.type
+    if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return weight.dtype
+
+
+class ScoresCall:
+    def __init__(self, table: ShardedTable, query: Any, dtype: torch.dtype) -> None:
+        self.tables, self._dtype = [table], dtype
+        self._table, self._query = table, query
+        group, device = table.group, table.parameter.device
+        self._replicated = grids.is_replicated(table.grid)
+        self._held = rectangles_by_rank(table)
+        # Partial products travel unrounded.
+        cut = grids.block_counts(table.grid) != (1, 1)
+        self._working = sum_dtype(dtype) if cut else dtype
+
+        error = self._refusal(query)
+        count = -1 if error else query.shape[:-1].numel()
+        self._counts = [count]
+        if group.size > 1:
+            ones = [1] * group.size
+            mine = torch.full((group.size,), count, device=device)
+            self._counts = group.exchange(mine, ones, ones).tolist()
+        if -1 in self._counts:
+            group.agree(error)
+        self._shape, self._query_dtype = query.shape, query.dtype
+
+    def forward(self) -> tuple[list[torch.Tensor], Gradients]:
+        table, count = self._table, self._counts[self._table.group.rank]
+        query, self._query = self._query.detach(), None
+        with torch.autocast(query.device.type, enabled=False):
+            queries = self._spread(query.reshape(count, table.dim).to(self._dtype), _COLUMNS)
+            products = [q @ w.T for q, w in zip(queries, self._weights(), strict=True)]
+            scores = query.new_zeros((*self._shape[:-1], table.rows), dtype=self._working)
+            self._collect(products, scores.view(count, table.rows), _ROWS)
+        return [scores.to(self._dtype)], [table.parameter, *queries]
+
+    def constant_outputs(self) -> Sequence[int]:
+        return ()
+
+    def backward(
+        self, saved: Sequence[Any], gradients: Gradients, keep: bool
+    ) -> tuple[Gradients, list[Contribution]]:
+        table, count, (gradient,) = self._table, self._counts[self._table.group.rank], gradients
+        if gradient is None:
+            return [None], []
+        with torch.autocast(gradient.device.type, enabled=False):
+            parts = self._spread(gradient.reshape(count, table.rows), _ROWS)
+            products = [g @ w for g, w in zip(parts, self._weights(), strict=True)]
+            query_gradient = gradient.new_zeros(self._shape, dtype=self._working)
+            self._collect(products, query_gradient.view(count, table.dim), _COLUMNS)
+            contributions = []
+            if table.parameter.requires_grad:
+                total = torch.empty_like(table.parameter, dtype=sum_dtype(table.parameter.dtype))
+                for view, part, query in zip(table.views(total), parts, saved[1:], strict=True):
+                    view.copy_(part.T @ query)
+                if self._replicated:
+                    table.group.all_reduce(total)
+                contributions.append(Contribution(table, total))
+        return [query_gradient.to(self._query_dtype)], contributions
+
+    def _weights(self) -> list[torch.Tensor]:
+        return [view.to(self._dtype).to(self._working) for view in self._table.views()]
+
+    def _spread(self, matrix: torch.Tensor, side: int) -> list[torch.Tensor]:
+        """For each local cell, the columns that it needs of all ranks' matrices, stacked."""
+        table = self._table
+        if self._replicated:
+            return [matrix.to(self._working) for _ in table.rectangles]
+        send = [[matrix[:, r.slices()[side]] for r in theirs] for theirs in self._held]
+        shapes = [[(count, r.shape[side]) for r in table.rectangles] for count in self._counts]
+        received = exchange_tensors(table.group, send, shapes, matrix.dtype, matrix.device)
+        return [torch.cat(parts).to(self._working) for parts in zip(*received, strict=True)]
+
+    def _collect(self, products: list[torch.Tensor], total: torch.Tensor, side: int) -> None:
+        """The adjoint of `_spread`: add every cell's product for this rank to `total`."""
+        if self._replicated:
+            for product in products:
+                total += product
+            return
+        split = [product.split(self._counts) for product in products]
+        send = [[parts[rank] for parts in split] for rank in range(len(self._counts))]
+        shapes = [[(len(total), r.shape[side]) for r in theirs] for theirs in self._held]
+        received = exchange_tensors(self._table.group, send, shapes, total.dtype, total.device)
+        for rectangles, parts in zip(self._held, received, strict=True):
+            for rectangle, part in zip(rectangles, parts, strict=True):
+                total[:, rectangle.slices()[side]] += part
+
+    def _refusal(self, query: Any) -> Exception | None:
+        table, like = self._table, self._table.parameter
+        where = f"table {table.name!r}: the query"
+        if not isinstance(query, torch.Tensor) or query.layout is not torch.strided:
+            return TypeError(f"{where} must be a dense tensor, not {type(query).__name__}")
+        castable = query.is_floating_point() and query.dtype != torch.float64
+        autocast = castable and (
+            self._dtype != like.dtype or torch.is_autocast_enabled(like.device.type)
+        )
+        if query.dtype != like.dtype and not (autocast and like.dtype != torch.float64):
+            return TypeError(f"{where} is {query.dtype}, but the table is {like.dtype}")
+        if query.device != like.device:
+            return ValueError(f"{where} is on {query.device}, but the table is on {like.device}")
+        if query.dim() == 0 or query.shape[-1] != table.dim:
+            return ValueError(f"{where} has shape {tuple(query.shape)}, not (..., {table.dim})")
+        return None

@@ -1,0 +1,1 @@
+"""The modules, and the functions that convert a model to them."""

@@ -1,0 +1,72 @@
+"""Ranks build their shards together: each with the same plan, or none of them."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardemb.comm.group import Group
+from shardemb.engine.table import ShardedTable
+from shardemb.layout.sharding import Sharding, resolve
+from shardemb.layout.table import Table
+
+Device = torch.device | str | int | None
+
+
+class Blueprint(NamedTuple):
+    specs: Sequence[Table]
+    sharding: Sharding
+    devices: Sequence[Device]
+    options: Mapping[str, object]  # whatever else the ranks must agree on
+
+
+def build_tables(
+    draw: Callable[[], Blueprint], group: Group, seed: int | None, grad_reduction: str
+) -> tuple[Sequence[Table], list[ShardedTable]]:
+    """Tables of zeros. `draw` checks the caller's arguments; what it raises, every rank raises."""
+    error = None
+    try:
+        specs, sharding, devices, options = draw()
+        if grad_reduction not in ("mean", "sum"):
+            raise ValueError(f'grad_reduction must be "mean" or "sum", not {grad_reduction!r}')
+        grids = resolve(sharding, specs, group.size)
+        facts = {f"table {spec.name!r}": spec for spec in specs}
+        facts |= {f"the layout of table {name!r}": grid for name, grid in grids.items()}
+        facts |= {"the tables' order": list(grids), "seed": seed, "grad_reduction": grad_reduction}
+        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else operator.index(seed)
+    except Exception as caught:
+        error = caught
+    seed = group.agree(error, seed)[0]
+    require_agreement(group, {**facts, **options})
+
+    tables = []
+
+    def allocate() -> None:
+        for spec, given in zip(specs, devices, strict=True):
+            device = torch.get_default_device() if given is None else torch.device(given)
+            mean = grad_reduction == "mean"
+            tables.append(ShardedTable(spec, grids[spec.name], group, device, seed, mean))
+
+    group.together(allocate)
+    return specs, tables
+
+
+def require_agreement(group: Group, facts: Mapping[str, object]) -> None:
+    """Ranks that disagree would hang in a later collective, or pass it with the wrong sizes."""
+    if group.size == 1:
+        return
+    texts = {name: repr(value) for name, value in facts.items()}
+    digests = group.gather_objects(hashlib.sha256(ascii(texts).encode()).digest())
+    other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if other is None:
+        return
+    both = group.gather_objects(texts if group.rank in (0, other) else {})
+    for name in both[0] | both[other]:
+        first, theirs = both[0].get(name, "none"), both[other].get(name, "none")
+        if first != theirs:
+            break
+    raise ValueError(f"ranks differ in {name}: rank 0 has {first}, rank {other} has {theirs}")

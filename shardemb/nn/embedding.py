@@ -1,0 +1,283 @@
+"""`nn.Embedding` and `nn.EmbeddingBag`, sharded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from shardemb.comm.group import Group
+from shardemb.engine.staging import Source
+from shardemb.engine.table import LocalShard, ShardedTable
+from shardemb.engine.whole import scatter
+from shardemb.layout.sharding import Sharding
+from shardemb.layout.table import Table
+from shardemb.nn.batch import source_of
+from shardemb.nn.construct import Blueprint, Device, build_tables
+from shardemb.nn.module import ShardedModule
+from shardemb.ops.plans import Form
+
+Self = TypeVar("Self", bound="SingleTable")
+
+
+def describe(
+    name: str,
+    rows: int,
+    dim: int,
+    dtype: torch.dtype | None,
+    mode: str | None,
+    padding_idx: int | None,
+    max_norm: float | None,
+    norm_type: float,
+    scale_grad_by_freq: bool,
+    sparse: bool,
+) -> Table:
+    """The table of a module with torch's options. `mode` is None for an Embedding."""
+    if scale_grad_by_freq:
+        raise ValueError(f"table {name!r}: scale_grad_by_freq=True is not supported")
+    if mode not in (None, "sum", "mean", "max"):
+        raise ValueError(f'table {name!r}: mode must be "sum", "mean" or "max", not {mode!r}')
+    return Table(
+        name,
+        rows,
+        dim,
+        pooling=None if mode == "max" else mode,
+        dtype=dtype or torch.get_default_dtype(),
+        padding_idx=padding_idx,
+        max_norm=max_norm,
+        norm_type=norm_type,
+        sparse=sparse,
+    )
+
+
+def _option(field: str) -> Any:
+    """Read-only, since the ranks agreed on it when they built the module."""
+    return property(lambda module: getattr(module._specs[0], field))
+
+
+class SingleTable(ShardedModule):
+    num_embeddings: int = _option("rows")
+    embedding_dim: int = _option("dim")
+    padding_idx: int | None = _option("padding_idx")
+    max_norm: float | None = _option("max_norm")
+    norm_type: float = _option("norm_type")
+    sparse: bool = _option("sparse")
+    scale_grad_by_freq = False
+
+    def _build(
+        self,
+        spec: Callable[[], Table],
+        weight: torch.Tensor | None,
+        device: Device,
+        sharding: Sharding,
+        group: dist.ProcessGroup | None,
+        seed: int | None,
+        grad_reduction: str,
+    ) -> None:
+        def draw() -> Blueprint:
+            table = spec()
+            if weight is not None and weight.shape != (table.rows, table.dim):
+                shapes = f"{tuple(weight.shape)}, not {(table.rows, table.dim)}"
+                raise ValueError(f"the given weight has shape {shapes}")
+            place = weight.device if device is None and weight is not None else device
+            return Blueprint([table], sharding, [place], {"a given weight": weight is not None})
+
+        (table_spec,), (table,) = build_tables(draw, Group(group), seed, grad_reduction)
+        self._hold(table_spec, table)
+        if weight is None or weight.is_meta:
+            self.reset_parameters()
+        else:
+            scatter(table, weight)
+
+    def _hold(self, spec: Table, table: ShardedTable) -> None:
+        self._adopt([spec], [table], ["shard"], ["weight"])
+
+    @classmethod
+    def _from_pretrained(
+        cls: type[Self], embeddings: torch.Tensor, freeze: bool, *options: Any, **named: Any
+    ) -> Self:
+        if embeddings.dim() != 2:
+            raise ValueError(f"embeddings must be 2-D, not of shape {tuple(embeddings.shape)}")
+        module = cls(*embeddings.shape, *options, _weight=embeddings, **named)
+        return module.requires_grad_(not freeze)
+
+    def local_shards(self) -> list[LocalShard]:
+        """This rank's rectangles: their `rows` and `columns`, and a view of their `values`."""
+        return self._tables["shard"].local_shards()
+
+    def full_weight(self) -> torch.Tensor:
+        """Collective and differentiable: a copy of the whole table."""
+        return self._full_weight(self._tables["shard"])
+
+    def scores(self, query: torch.Tensor) -> torch.Tensor:
+        """Collective and differentiable: `query @ weight.T`, without gathering the table."""
+        return self._scores(self._tables["shard"], query)
+
+    def _look_up(self, *batch: Any) -> torch.Tensor:
+        (output,), call = self._answer(self._engine().request(self._sources, *batch))
+        if call.arrival is not None:
+            call.arrival.wait()
+        return output
+
+    def _sources(self, *batch: Any) -> list[Source]:
+        return [source_of(self._specs[0].name, *batch)]
+
+    def extra_repr(self) -> str:
+        defaults = {"padding_idx": None, "max_norm": None, "norm_type": 2, "sparse": False}
+        options = [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
+        held = [
+            f"[{r.start}:{r.stop}, {c.start}:{c.stop}]" for r, c in self._tables["shard"].rectangles
+        ]
+        sizes = f"{self.num_embeddings}, {self.embedding_dim}"
+        return ", ".join([sizes, *options, f"local={' '.join(held) or 'nothing'}"])
+
+
+class Embedding(SingleTable):
+    """`nn.Embedding`, spread over the ranks. Building and calling are collective."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: torch.Tensor | None = None,
+        _freeze: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        sharding: Sharding = "auto",
+        group: dist.ProcessGroup | None = None,
+        seed: int | None = None,
+        grad_reduction: str = "mean",
+    ) -> None:
+        super().__init__()
+        dtype = dtype or getattr(_weight, "dtype", None)
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        self._build(
+            lambda: describe("embedding", num_embeddings, embedding_dim, dtype, None, *options),
+            *(_weight, device, sharding, group, seed, grad_reduction),
+        )
+        self.requires_grad_(not _freeze)
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: torch.Tensor, freeze: bool = True, *options: Any, **named: Any
+    ) -> Embedding:
+        """As torch's, with rank 0's values. It also takes the constructor's keyword arguments."""
+        return cls._from_pretrained(embeddings, freeze, *options, **named)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        rows = self._look_up(input)
+        if input.is_nested:
+            return torch.nested.nested_tensor_from_jagged(rows, input.contiguous().offsets())  # type: ignore[attr-defined]
+        return rows
+
+
+class EmbeddingBag(SingleTable):
+    """`nn.EmbeddingBag`, spread over the ranks. Building and calling are collective."""
+
+    mode: str = property(lambda module: module._specs[0].pooling or "max")  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: torch.Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        sharding: Sharding = "auto",
+        group: dist.ProcessGroup | None = None,
+        seed: int | None = None,
+        grad_reduction: str = "mean",
+    ) -> None:
+        super().__init__()
+        self.include_last_offset = include_last_offset
+        dtype = dtype or getattr(_weight, "dtype", None)
+        options = str(mode), padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        self._build(
+            lambda: describe("embedding", num_embeddings, embedding_dim, dtype, *options),
+            *(_weight, device, sharding, group, seed, grad_reduction),
+        )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: torch.Tensor,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        **named: Any,
+    ) -> EmbeddingBag:
+        """As torch's, with rank 0's values. It also takes the constructor's keyword arguments."""
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        named |= {"include_last_offset": include_last_offset, "padding_idx": padding_idx}
+        return cls._from_pretrained(embeddings, freeze, *options, **named)
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        rows = self._look_up(input, offsets, per_sample_weights)
+        return (
+            self._largest(rows, self._sources(input, offsets, None)[0])
+            if self.mode == "max"
+            else rows
+        )
+
+    def _sources(self, *batch: Any) -> list[Source]:
+        name = self._specs[0].name
+        source = source_of(name, *batch)
+        if (
+            source.form is Form.FIXED
+            and isinstance(source.ids, torch.Tensor)
+            and source.ids.dim() != 2
+        ):
+            shape = tuple(source.ids.shape)
+            raise ValueError(
+                f"table {name!r}: without offsets, ids must be 2-D, not of shape {shape}"
+            )
+        if source.form is Form.STARTS and self.include_last_offset:
+            return [source._replace(form=Form.PREFIX)]
+        return [source]
+
+    def _largest(self, rows: torch.Tensor, source: Source) -> torch.Tensor:
+        """`mode="max"`: torch pools the rows that an unpooled lookup fetched."""
+        rows = rows.flatten(0, -2)
+        count = rows.shape[0]
+        places = torch.arange(count, device=rows.device)
+        if self.padding_idx is not None:
+            places = places.masked_fill(source.ids.flatten()[:count] == self.padding_idx, count)
+        if source.bounds is None:
+            offsets = torch.arange(source.ids.shape[0], device=rows.device) * source.ids.shape[1]
+        else:
+            offsets = (
+                source.bounds.long() if source.form is Form.STARTS else source.bounds[:-1].long()
+            )
+        return F.embedding_bag(
+            places, F.pad(rows, (0, 0, 0, 1)), offsets, mode="max", padding_idx=count
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -1,0 +1,156 @@
+"""What the sharded modules have in common."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from shardemb.engine import autograd
+from shardemb.engine.backward import LookupCall
+from shardemb.engine.lookup import Engine, Request
+from shardemb.engine.scores import ScoresCall, scores_dtype
+from shardemb.engine.table import ShardedTable
+from shardemb.engine.whole import FullWeightCall
+from shardemb.layout.table import Table
+from shardemb.nn import guards
+
+
+class Statistics(NamedTuple):
+    """A module's lookups since it was built, resharded or last reset."""
+
+    bytes_sent: list[int]  # to other ranks, by rank
+    ids_served: list[int]  # by rank
+    ids_by_table: dict[str, list[int]]  # by rank
+
+
+class ShardedModule(nn.Module):
+    """Holds one Parameter for each table, and an engine that is rebuilt when a table changes."""
+
+    def _adopt(
+        self,
+        specs: Sequence[Table],
+        tables: Sequence[ShardedTable],
+        names: Sequence[str],
+        full_keys: Sequence[str],
+        comm_dtype: torch.dtype | None = None,
+        static: bool = False,
+    ) -> None:
+        self._specs, self._full_keys = list(specs), list(full_keys)
+        self._comm_dtype, self._static = comm_dtype, static
+        self._built: Engine | None = None
+        for name, table in zip(names, tables, strict=True):
+            self.register_parameter(name, table.parameter)
+        self._tables = dict(zip(names, tables, strict=True))
+        self._link()
+
+    def _link(self) -> None:
+        guards.install()
+        for name, table in self._tables.items():
+            table.modules[self] = name
+
+    def reset_parameters(self) -> None:
+        """Draw the initial values again. They depend on the seed, and not on the layout."""
+        for spec, table in zip(self._specs, self._tables.values(), strict=True):
+            table.initialize(spec.init_std, spec.padding_idx)
+
+    def check(self) -> None:
+        """Collective. With `static_shapes=True`, raise now for any fault in an earlier batch."""
+        self._engine().check()
+
+    def statistics(self, *, reset: bool = False) -> Statistics:
+        """Collective. The bytes that each rank has sent, and the ids that it has looked up."""
+        engine = self._engine()
+        shards = engine.shards
+        mine = [int(engine.ids_served[shards.shards_of(n)].sum()) for n in range(len(self._specs))]
+        sent, served = zip(*engine.group.gather_objects((engine.bytes_sent, mine)), strict=True)
+        if reset:
+            engine.reset_statistics()
+        by_table = {t.name: [ids[n] for ids in served] for n, t in enumerate(shards.tables)}
+        return Statistics(list(sent), [sum(ids) for ids in served], by_table)
+
+    def _engine(self) -> Engine:
+        engine = self._built
+        if engine is None or not engine.shards.is_current():
+            engine = self._built = self._new_engine()
+        if not all(map(operator.is_, self._parameters.values(), engine.shards.parameters)) or len(
+            self._parameters
+        ) < len(self._tables):
+            raise RuntimeError(guards.REPLACED)
+        return engine
+
+    def _new_engine(self) -> Engine:
+        tables = list(self._tables.values())
+        devices = {table.parameter.device for table in tables}
+        if len(devices) > 1 or torch.device("meta") in devices:
+            raise RuntimeError(
+                f"a module's tables must be on one real device, not {devices}. From the meta "
+                "device, call to_empty(device=...) and then reset_parameters()."
+            )
+        with torch.inference_mode(False):
+            return Engine(tables, self._current_specs(), self._comm_dtype, self._static)
+
+    def _current_specs(self) -> list[Table]:
+        return [
+            dataclasses.replace(spec, dtype=table.parameter.dtype)
+            for spec, table in zip(self._specs, self._tables.values(), strict=True)
+        ]
+
+    def _answer(self, request: Request) -> tuple[Sequence[torch.Tensor], LookupCall]:
+        call = LookupCall(request)
+        return autograd.run(call, call.inputs()), call
+
+    def _full_weight(self, table: ShardedTable) -> torch.Tensor:
+        self._engine().settle()
+        return autograd.run(FullWeightCall(table), ())[0]
+
+    def _scores(self, table: ShardedTable, query: torch.Tensor) -> torch.Tensor:
+        self._engine().settle()
+        return autograd.run(ScoresCall(table, query, scores_dtype(table.parameter)), (query,))[0]
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        before = [(p, p.device, p.dtype) for p in (t.parameter for t in self._tables.values())]
+        super()._apply(fn, recurse)
+        for (name, table), (old, *kind) in zip(self._tables.items(), before, strict=True):
+            new = self._parameters[name]
+            if new is not None and (new is not old or [new.device, new.dtype] != kind):
+                table.bind(new)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        table = self.__dict__.get("_tables", {}).get(name)
+        if name == "weight":
+            raise AttributeError("a sharded table can't be set: use shardemb.load_full_state_dict")
+        if table is None:
+            super().__setattr__(name, value)
+        elif type(value) is nn.Parameter and value.shape == table.parameter.shape:
+            table.bind(value)
+        else:
+            raise RuntimeError(guards.REPLACED)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(
+                "a sharded table has no .weight, since this rank holds only a part of it. Use "
+                "full_weight() for all of it, scores(query) for query @ weight.T, or "
+                "local_shards() for this rank's part."
+            )
+        return super().__getattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_built": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._link()
+
+    def _replicate_for_data_parallel(self) -> Any:
+        raise RuntimeError(guards.DATA_PARALLEL)
+
+
+def sharded_modules(model: nn.Module) -> Iterator[ShardedModule]:
+    return (module for module in model.modules() if isinstance(module, ShardedModule))

@@ -1,0 +1,51 @@
+"""Loss scaling for sharded models."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardemb.comm.group import Group
+from shardemb.engine import compact
+from shardemb.engine.compact import CompactGradient
+from shardemb.engine.table import table_of
+from shardemb.optim.bundles import bundles
+
+
+class GradScaler(torch.amp.GradScaler):
+    """`torch.amp.GradScaler` that unscales compact gradients. An overflow on any rank skips on all.
+
+    `step` and `unscale_` are collective, over `group`: by default that of the optimizer's tables.
+    """
+
+    def __init__(
+        self, device: Any = "cuda", *args: Any, group: dist.ProcessGroup | None = None, **named: Any
+    ) -> None:
+        super().__init__(torch.device(device).type, *args, **named)
+        self._group = None if group is None else Group(group)
+
+    def _unscale_grads_(
+        self,
+        optimizer: torch.optim.Optimizer,
+        inv_scale: torch.Tensor,
+        found_inf: torch.Tensor,
+        allow_fp16: bool,
+    ) -> dict[torch.device, torch.Tensor]:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        tables = list(filter(None, map(table_of, parameters)))
+        kept = [table for table in tables if type(table.parameter.grad) is CompactGradient]
+        ordinary = [p for p in parameters if type(p.grad) is not CompactGradient]
+        stand_in: Any = SimpleNamespace(param_groups=[{"params": ordinary}])
+        flags = list(super()._unscale_grads_(stand_in, inv_scale, found_inf, allow_fp16).values())
+        with torch.no_grad():
+            for bundle in bundles(kept):
+                flags += [~largest.isfinite().all() for largest in bundle.row_norms(math.inf)]
+            for table in kept:
+                compact.multiply(table, inv_scale.to(table.parameter.device))
+            overflow = torch.stack([found_inf, *(flag.to(found_inf) for flag in flags)]).amax()
+        group = self._group or (tables[0].group if tables else Group())
+        return {overflow.device: group.all_reduce(overflow, largest=True)}

@@ -1,0 +1,1 @@
+"""Moving a model's state: whole, between layouts, and to and from disk."""
