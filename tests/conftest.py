@@ -1,0 +1,23 @@
+import pytest
+import torch
+from support import backends, kernels_of
+
+from shardemb import _C
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sanitize: also runs on the emulator under ASan and UBSan")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.sanitize] if name == "emulator" else [])
+        for name in backends(every_instruction_set=True)
+    ]
+)
+def device(request):
+    """Runs a test on each set of kernels that this machine has."""
+    _C.use_kernels(kernels_of(request.param))
+    torch.manual_seed(0)
+    yield torch.device("cuda:0" if request.param == "cuda" else "cpu")
+    _C.use_kernels(_C.instruction_sets()[0])

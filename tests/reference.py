@@ -1,0 +1,185 @@
+"""Random tables, grids and batches, and the unsharded torch model that they are held against.
+
+Every rank draws every rank's batch from the same seed, so each can run the reference alone.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from support import assert_close
+
+import shardemb
+
+
+def random_cuts(rng, total, most):
+    cuts = sorted(rng.randint(0, total) for _ in range(rng.randint(0, most - 1)))
+    return [end - begin for begin, end in pairwise([0, *cuts, total])]
+
+
+def random_sharding(rng, table, size):
+    if rng.random() < 0.55:
+        return rng.choice(["column", "row", "table", "replicate", "auto"])
+    rows, columns = random_cuts(rng, table.rows, 4), random_cuts(rng, table.dim, 3)
+    return shardemb.Grid(rows, columns, [[rng.randrange(size) for _ in columns] for _ in rows])
+
+
+def random_tables(rng, dtypes=(torch.float64, torch.float64, torch.float32), **options):
+    tables = []
+    for number in range(rng.randint(1, 4)):
+        rows = rng.choice([1, 3, 10, 40])
+        drawn = {
+            "pooling": rng.choice(["sum", "sum", "mean", None]),
+            "features": rng.choice([None, None, [f"f{number}", f"g.{number}"]]),
+            "dtype": rng.choice(dtypes),
+            "padding_idx": rng.choice([None, None, rng.randrange(rows)]),
+            "max_norm": rng.choice([None, None, None, 1.5]),
+            "norm_type": rng.choice([2.0, 2.0, 1.0, float("inf")]),
+        }
+        dim = rng.choice([1, 2, 5, 8, 16, 33])
+        tables.append(shardemb.Table(f"t{number}", rows, dim, **(drawn | options)))
+    return tables
+
+
+class Feature(NamedTuple):
+    ids: torch.Tensor
+    lengths: torch.Tensor
+    weights: torch.Tensor | None
+
+    @property
+    def offsets(self):
+        return self.lengths.cumsum(0) - self.lengths
+
+
+def random_features(rng, tables, shapes=None):
+    """One rank's batch. Given `shapes`, a random generator, the sizes are drawn from that."""
+    shapes = shapes or rng
+    bags, weighted = shapes.choice([0, 1, 4, 9]), shapes.random() < 0.5
+    features = {}
+    for table in tables:
+        for name in table.features:
+            fixed = shapes.choice([None, None, 1, 2])
+            lengths = [fixed or shapes.randint(0, 4) for _ in range(bags)]
+            rng.shuffle(lengths)
+            ids = [rng.randrange(table.rows) for _ in range(sum(lengths))]
+            weights = None
+            if weighted and table.pooling == "sum":
+                weights = torch.tensor([rng.uniform(-1, 2) for _ in ids], dtype=table.dtype)
+            features[name] = Feature(*(torch.tensor(t).long() for t in (ids, lengths)), weights)
+    return features
+
+
+def as_input(rng, features, device):
+    """The features in one of the forms that a collection takes, and the weights within that."""
+    keys = rng.sample(list(features), len(features))
+    integer = rng.choice([torch.int32, torch.int64])
+    weights = {
+        name: feature.weights.to(device, copy=True).requires_grad_()
+        for name, feature in features.items()
+        if feature.weights is not None
+    }
+    if len(weights) in (0, len(keys)) and rng.random() < 0.5:
+        ids, lengths = (
+            torch.cat([features[k][n] for k in keys]).to(device, integer) for n in (0, 1)
+        )
+        joined = torch.cat([weights[key] for key in keys]) if weights else None
+        return shardemb.Batch(keys, ids, lengths, joined), weights
+    batch = {}
+    for key in keys:
+        ids, offsets = (t.to(device, integer) for t in (features[key].ids, features[key].offsets))
+        lengths = features[key].lengths.unique().tolist()
+        if key in weights:
+            batch[key] = ids, offsets, weights[key]
+        elif len(lengths) == 1 and rng.random() < 0.7:
+            batch[key] = ids if lengths == [1] else ids.view(len(offsets), lengths[0])
+        else:
+            batch[key] = ids, offsets
+    return batch, weights
+
+
+def loss_of(rows):
+    """Gives each element a gradient of its own, which depends on its value."""
+    flat = rows.flatten().double()
+    return (flat * torch.arange(len(flat), device=flat.device).add(1).sin() + flat**2 / 8).sum()
+
+
+class Reference:
+    """The unsharded model, in torch's own functions, with sparse gradients."""
+
+    def __init__(self, tables, module):
+        self.tables = tables
+        state = shardemb.full_state_dict(module)
+        self.weights = {t.name: torch.nn.Parameter(state[f"{t.name}.weight"]) for t in tables}
+
+    def look_up(self, batches):
+        """For each rank's features: their rows, and the leaves of their per-sample weights."""
+        for table in self.tables:
+            if table.max_norm is not None:
+                ids = torch.cat([batch[name].ids for batch in batches for name in table.features])
+                weight = self.weights[table.name].data
+                torch.embedding_renorm_(weight, ids, table.max_norm, table.norm_type)
+        return [self._look_up(batch) for batch in batches]
+
+    def _look_up(self, batch):
+        rows, leaves = {}, {}
+        for table in self.tables:
+            for name in table.features:
+                feature, weight = batch[name], self.weights[table.name]
+                options = {"padding_idx": table.padding_idx, "sparse": True}
+                if table.pooling is None:
+                    rows[name] = F.embedding(feature.ids, weight, **options)
+                    continue
+                if feature.weights is not None:
+                    leaves[name] = feature.weights.clone().requires_grad_()
+                options |= {"mode": table.pooling, "per_sample_weights": leaves.get(name)}
+                rows[name] = F.embedding_bag(feature.ids, weight, feature.offsets, **options)
+        return rows, leaves
+
+    def clip(self, max_norm, norm_type):
+        gradients = [w.grad for w in self.weights.values() if w.grad is not None]
+        dense = [g.to_dense().double().flatten() for g in gradients]
+        norm = torch.cat([torch.zeros(1), *dense]).norm(norm_type)
+        for gradient in gradients:
+            gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1).item())
+        return norm
+
+    def assert_equals(self, module, dtype=None):
+        state = shardemb.full_state_dict(module)
+        for name, weight in self.weights.items():
+            assert_close(state[f"{name}.weight"], weight, dtype)
+
+
+class RowwiseAdagrad(torch.optim.Optimizer):
+    """Torch has none."""
+
+    def __init__(self, params, lr, eps):
+        super().__init__(params, {"lr": lr, "eps": eps})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in (w for w in group["params"] if w.grad is not None):
+                g = weight.grad.to_dense()
+                total = self.state[weight].get("sum", 0) + (g * g).mean(1, keepdim=True)
+                self.state[weight]["sum"] = total
+                weight -= group["lr"] * g / (total.sqrt() + group["eps"])
+
+
+# Ours, the reference's, and their options. A large eps keeps rounding from being amplified.
+OPTIMIZERS = {
+    "sgd": (shardemb.optim.SGD, torch.optim.SGD, {"lr": 0.05}),
+    "adagrad": (shardemb.optim.Adagrad, torch.optim.Adagrad, {"lr": 0.1, "eps": 0.05}),
+    "rowwise": (shardemb.optim.RowwiseAdagrad, RowwiseAdagrad, {"lr": 0.1, "eps": 0.05}),
+    "adam": (shardemb.optim.SparseAdam, torch.optim.SparseAdam, {"lr": 0.1, "eps": 0.05}),
+    "stock sgd": (torch.optim.SGD, torch.optim.SGD, {"lr": 0.05}),
+    "stock sparse adam": (torch.optim.SparseAdam, torch.optim.SparseAdam, {"lr": 0.1, "eps": 0.05}),
+}
+
+
+def add_weight_decay(weights, decay):
+    for weight in weights:
+        if weight.grad is not None:
+            gradient = weight.grad.coalesce()
+            gradient.values().add_(weight.detach()[gradient.indices()[0]], alpha=decay)
+            weight.grad = gradient

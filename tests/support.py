@@ -1,0 +1,51 @@
+"""Backends, and the reasons why a test can't run here."""
+
+import os
+from pathlib import Path
+
+import emulator
+import pytest
+import torch
+
+from shardemb import _C
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def require(reason):
+    """Skip for `reason`, if there is one. In CI a skip would hide that nothing was checked."""
+    if reason:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def data_path(name):
+    folder = os.environ.get("SHARDEMB_DATA")
+    if not folder or not (Path(folder) / name).exists():
+        pytest.skip(f"set SHARDEMB_DATA to a folder that holds {name}")
+    return Path(folder) / name
+
+
+def backends(every_instruction_set=False):
+    """Those of SHARDEMB_TEST_BACKENDS, by default all, that this machine has."""
+    cpu = _C.instruction_sets() if every_instruction_set else ["cpu"]
+    names = [*cpu, "emulator", *(["cuda"] if torch.cuda.is_available() else [])]
+    wanted = os.environ.get("SHARDEMB_TEST_BACKENDS", "cpu,emulator,cuda").split(",")
+    return [name for name in names if name in wanted or (name in cpu and "cpu" in wanted)]
+
+
+def kernels_of(backend):
+    """What `_C.use_kernels` takes, so that CPU tensors go to this backend."""
+    if backend == "emulator":
+        require(emulator.unavailable())
+        return str(emulator.library(os.environ.get("SHARDEMB_EMULATOR", "plain")))
+    return _C.instruction_sets()[0] if backend in ("cpu", "cuda") else backend
+
+
+def assert_close(actual, expected, dtype=None):
+    """Equal up to the rounding of `dtype`, by default the actual one."""
+    tolerance = {torch.float64: 1e-10, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}.get(
+        dtype or actual.dtype, 2e-5
+    )
+    actual, expected = (t.detach().to_dense().cpu().double() for t in (actual, expected))
+    scale = max(1.0, expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * scale)

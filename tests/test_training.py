@@ -1,0 +1,26 @@
+"""Random tables, grids, batches, optimizers, accumulation and clipping, against torch."""
+
+import os
+from unittest import mock
+
+import pytest
+from training import Training
+from workers import on_ranks
+
+from shardemb.layout import route
+
+SEEDS = int(os.environ.get("SHARDEMB_TEST_SEEDS", "20"))
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["ragged", "static"])
+@on_ranks(1, 2, 3, 4)
+def test_training_equals_the_unsharded_model(on, static):
+    for seed in range(on.size * 1000, on.size * 1000 + (SEEDS // 3 if static else SEEDS)):
+        # Tables this small would otherwise never take the path of large replicas.
+        with mock.patch.object(route, "SUMMED_ROWS_PER_RANK", 4):
+            try:
+                training = Training(on, seed, static=static)
+                for _ in range(3):
+                    training.step()
+            except Exception as error:
+                raise AssertionError(f"seed {seed}") from error
