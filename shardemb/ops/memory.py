@@ -42,6 +42,13 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     return _wrap(memoryview(_map(size))[:size], shape, dtype)
 
 
+def release_idle() -> None:
+    """Give the buffers that wait for reuse back to the system."""
+    with _lock:
+        _shelve()
+        _idle.clear()
+
+
 def _map(size: int) -> mmap.mmap:
     try:
         block = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
