@@ -1,0 +1,200 @@
+"""Train a DLRM click model on sharded tables.
+
+torchrun --standalone --nproc-per-node 2 examples/dlrm.py [--data CRITEO_FILE ...]
+"""
+
+import argparse
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, pairwise
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from checkpoint import Checkpoint
+from clicks import Clicks, GeneratedClicks
+from criteo import CriteoClicks
+from dlrm_model import DLRM
+from dlrm_unsharded import PlainRowwiseAdagrad, PlainTables
+from launch import World, common_options, launch, positive
+from report import auc, largest_difference, print_layout, progress, weights_digest
+from textfile import InputError
+from torch import nn
+from torch.optim import Adam, Optimizer
+
+import shardemb
+
+TABLE_LR, TABLE_EPS, DENSE_LR = 0.03, 1e-5, 0.003
+GENERATED_STEPS, COMPARED_STEPS = 400, 10
+
+Data = GeneratedClicks | CriteoClicks
+
+
+def build(
+    args: argparse.Namespace, data: Data, world: World
+) -> tuple[DLRM, nn.Module, list[Optimizer]]:
+    """The model, the wrapper to train it through, and its optimizers."""
+    torch.manual_seed(args.seed)
+    tables = [
+        shardemb.Table(name, rows, args.dim, init_std=0.02, ids_per_sample=(longest + 1) // 2)
+        for name, rows, longest in data.fields
+    ]
+    try:
+        collection = shardemb.EmbeddingCollection(
+            tables, args.sharding, device=world.device, static_shapes=args.static_shapes
+        )
+    except (MemoryError, ValueError) as error:
+        raise InputError(f"{error} (lower --max-rows or --dim)") from None
+    model = DLRM(collection, len(tables), args.dim).to(world.device)
+    optimizers = [
+        shardemb.optim.RowwiseAdagrad(shardemb.table_parameters(model), TABLE_LR, eps=TABLE_EPS),
+        Adam(shardemb.dense_parameters(model), DENSE_LR),
+    ]
+    compiled = torch.compile(model, fullgraph=True) if args.compile else model
+    return model, shardemb.data_parallel(compiled), optimizers
+
+
+def prefetched(batches: Iterable[Clicks], model: DLRM) -> Iterator[Clicks]:
+    """Sends each batch's ids while the batch before it computes."""
+    sent = (batch._replace(categories=model.tables.prefetch(batch.categories)) for batch in batches)
+    return (batch for batch, _ in pairwise(chain(sent, [None])))
+
+
+def backward(model: nn.Module, batch: Clicks, world: World) -> torch.Tensor:
+    """Replace the gradients. Returns a loss whose mean over the ranks is the whole batch's."""
+    numbers = batch.numbers.to(world.device, non_blocking=True)
+    labels = batch.labels.to(world.device, non_blocking=True)
+    logits = model(numbers, batch.categories)
+    loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+    loss = loss * world.size / batch.total  # Shares may be uneven, and gradients are averaged.
+    model.zero_grad()
+    loss.backward()
+    return loss.detach()
+
+
+def step(
+    model: nn.Module, optimizers: Sequence[Optimizer], batch: Clicks, world: World
+) -> torch.Tensor:
+    loss = backward(model, batch, world)
+    for optimizer in optimizers:
+        optimizer.step()
+    return loss
+
+
+def train(args: argparse.Namespace, data: Data, world: World) -> DLRM:
+    model, wrapped, optimizers = build(args, data, world)
+    print_layout({f.name: model.tables.local_shards(f.name) for f in data.fields}, world)
+    files = " ".join(path.name for path in args.data or []) or "(generated)"
+    settings = {"--data": files, "--batch-size": args.batch_size}
+    checkpoint = Checkpoint(args.checkpoint, model, optimizers, settings)
+    done = saved = checkpoint.resume()
+    if done:
+        world.print(f"Resumed after step {done}")
+
+    # A pass without an update. It compiles, and DDP settles the order of its sums in it, so that a
+    # resumed run's first step rounds as that step of an unbroken run does.
+    first = next(prefetched(islice(data.batches(world), 1), model), None)
+    if first is None:
+        raise InputError("--static-shapes needs a full batch: lower --batch-size")
+    began = time.perf_counter()
+    backward(wrapped, first, world)
+    if args.compile:
+        world.print(f"Compile time: {time.perf_counter() - began:.1f} s")
+
+    last = args.steps or (None if args.data else GENERATED_STEPS)
+    batches = prefetched(islice(data.batches(world, done), last and max(0, last - done)), model)
+    losses, seconds, samples = deque(maxlen=20), [], 0
+    with progress(batches, world, initial=done, total=last, unit="step") as bar:
+        began = time.perf_counter()
+        for batch in bar:
+            losses.append(step(wrapped, optimizers, batch, world))
+            done, samples = done + 1, samples + batch.total
+            if done % losses.maxlen == 0:  # Reading a loss waits for the device, so do it rarely.
+                bar.set_postfix(loss=f"{sum(losses) / len(losses):.4f}", refresh=False)
+            seconds.append(time.perf_counter() - began)
+            if done % args.save_every == 0:
+                checkpoint.save(saved := done)
+            began = time.perf_counter()
+    model.tables.check()
+    if done > saved:
+        checkpoint.save(done)
+    if seconds:
+        loss = statistics.mean(world.gather(float(sum(losses) / len(losses))))
+        world.print(f"Samples a second: {samples / sum(seconds):,.0f}")
+        world.print(f"Median step time: {1000 * statistics.median(seconds):.1f} ms")
+        world.print(f"Training loss: {loss:.4f} (last {len(losses)} of {done} steps)")
+    return model
+
+
+@torch.no_grad()
+def evaluate(model: DLRM, batches: Iterable[Clicks], world: World) -> None:
+    mine = [
+        torch.stack([model(batch.numbers.to(world.device), batch.categories).cpu(), batch.labels])
+        for batch in prefetched(batches, model)
+    ]
+    logits, labels = torch.cat([torch.empty(2, 0), *chain(*world.gather(mine))], 1)
+    if len(labels.unique()) < 2:
+        world.print("Too few held-out samples for an AUC")
+        return
+    world.print(f"Held-out loss: {F.binary_cross_entropy_with_logits(logits, labels):.4f}")
+    world.print(f"Held-out AUC: {auc(logits, labels):.4f} ({len(labels):,} samples)")
+
+
+def compare(args: argparse.Namespace, data: Data, world: World) -> None:
+    """Take the first steps again, sharded and then on rank 0 in plain torch."""
+    model, wrapped, optimizers = build(args, data, world)
+    initial = shardemb.full_state_dict(model, rank0_only=True)
+    batches = prefetched(islice(data.batches(world), COMPARED_STEPS), model)
+    mine = [step(wrapped, optimizers, batch, world).item() for batch in batches]
+    losses = torch.tensor(world.gather(mine)).mean(0)
+    final = shardemb.full_state_dict(model, rank0_only=True)
+    if world.rank != 0:
+        return
+    plain = DLRM(PlainTables(data.fields, args.dim), len(data.fields), args.dim)
+    plain.load_state_dict(initial, assign=True)
+    optimizers = [
+        PlainRowwiseAdagrad(plain.tables.parameters(), TABLE_LR, TABLE_EPS),
+        Adam([*plain.bottom.parameters(), *plain.top.parameters()], DENSE_LR),
+    ]
+    alone = World(torch.device("cpu"))
+    batches = islice(data.batches(alone), COMPARED_STEPS)
+    expected = torch.stack([step(plain, optimizers, batch, alone) for batch in batches])
+    world.print(f"Against the unsharded model in plain torch, up to step {len(losses)}:")
+    world.print(f"  Largest loss difference: {(losses - expected).abs().max():.1e}")
+    world.print(f"  Largest weight difference: {largest_difference(final, plain):.1e}")
+
+
+def main(args: argparse.Namespace, world: World) -> None:
+    shape = args.batch_size, args.static_shapes
+    if args.data:
+        data = CriteoClicks(args.data, args.max_rows or 100_000, *shape)
+    else:
+        data = GeneratedClicks(args.max_rows or 1_000_000, *shape)
+    model = train(args, data, world)
+    evaluate(model, islice(data.batches(world, held_out=True), args.test_batches), world)
+    world.print(f"Weights digest: {weights_digest(model, world)}")
+    if args.compare:
+        compare(args, data, world)
+
+
+def options() -> argparse.ArgumentParser:
+    parser = common_options(__doc__, sharding="auto")
+    add = parser.add_argument
+    add("--data", type=Path, nargs="+", help="Criteo files (default: generated clicks)")
+    add("--steps", type=positive, help=f"last step (default: {GENERATED_STEPS}, or all of --data)")
+    add("--batch-size", type=positive, default=1024, help="over all ranks (default: 1024)")
+    add("--dim", type=positive, default=16, help="the tables' width (default: 16)")
+    add("--max-rows", type=positive, help="of a table (default: 1000000, or 100000 with --data)")
+    add("--test-batches", type=positive, default=20, help="held-out batches (default: 20)")
+    add("--seed", type=int, default=0, help="of the initial weights")
+    add("--save-every", type=positive, default=100, help="steps between saves (default: 100)")
+    add("--compare", action="store_true", help="check the first steps against plain torch")
+    add("--compile", action="store_true", help="use torch.compile(fullgraph=True)")
+    add("--static-shapes", action="store_true", help="use only full bags and full batches")
+    return parser
+
+
+if __name__ == "__main__":
+    launch(main, options().parse_args())
