@@ -1,6 +1,9 @@
 """Sharded embedding tables for PyTorch that train exactly as unsharded ones do."""
 
 from shardemb import optim
+from shardemb.comm.batches import lockstep, split_batch
+from shardemb.comm.gather import all_gather, reduce_scatter
+from shardemb.comm.uneven import all_to_all
 from shardemb.layout.grid import Grid
 from shardemb.layout.plan import Plan
 from shardemb.layout.table import Table
@@ -8,8 +11,11 @@ from shardemb.nn.batch import Batch
 from shardemb.nn.collection import EmbeddingCollection
 from shardemb.nn.convert import data_parallel, dense_parameters, parallelize, table_parameters
 from shardemb.nn.embedding import Embedding, EmbeddingBag
+from shardemb.ops.pack import pack, unpack
+from shardemb.ops.pack_layout import PackLayout
 from shardemb.optim.clip import clip_grad_norm_
 from shardemb.optim.scaler import GradScaler
+from shardemb.state.checkpoint import load, save
 from shardemb.state.full import full_state_dict, load_full_state_dict
 
 __version__ = "0.1.0"
@@ -21,14 +27,24 @@ __all__ = [
     "EmbeddingCollection",
     "GradScaler",
     "Grid",
+    "PackLayout",
     "Plan",
     "Table",
+    "all_gather",
+    "all_to_all",
     "clip_grad_norm_",
     "data_parallel",
     "dense_parameters",
     "full_state_dict",
+    "load",
     "load_full_state_dict",
+    "lockstep",
     "optim",
+    "pack",
     "parallelize",
+    "reduce_scatter",
+    "save",
+    "split_batch",
     "table_parameters",
+    "unpack",
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import nn
 
 from shardemb.engine.table import ShardedTable
 from shardemb.engine.whole import gather, scatter
-from shardemb.state.names import group_of, unsharded_state
+from shardemb.state.names import group_of, is_dtensor, unsharded_state
 
 
 def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
@@ -50,12 +49,6 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> N
         value = value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
         dense[own_key] = _like(target, group.broadcast_object(value))
     model.load_state_dict(dense, strict=False)
-
-
-def is_dtensor(value: object) -> bool:
-    # Importing that module takes a second, and no DTensor exists until someone has.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
 
 
 def _like(target: Any, whole: Any) -> Any:

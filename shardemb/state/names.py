@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+import sys
+
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardemb.comm.group import Group
 from shardemb.engine.table import ShardedTable
-from shardemb.nn.module import ShardedModule
+from shardemb.layout.table import Table
+from shardemb.nn.module import ShardedModule, sharded_modules
 
 # Where torch.compile and the activation checkpoint wrapper keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -46,7 +51,8 @@ def unsharded_state(model: nn.Module) -> dict[str, tuple[str, object]]:
         ends = [at + 1 for at, character in enumerate(key) if character == "."]
         prefix = next(key[:end] for end in reversed([0, *ends]) if key[:end] in prefixes)
         module, plain = prefixes[prefix]
-        if not isinstance(module, ShardedModule):
+        own = module._tables if isinstance(module, ShardedModule) else {}
+        if key[len(prefix) :].partition("[")[0] not in own:
             entries.append((order[prefix], plain + key[len(prefix) :], key, value))
     return {plain: (key, value) for _, plain, key, value in sorted(entries, key=lambda e: e[0])}
 
@@ -61,8 +67,47 @@ def named_tables(model: nn.Module) -> dict[str, ShardedTable]:
     }
 
 
+def distinct_tables(model: nn.Module) -> dict[ShardedTable, Table]:
+    """Each table once, described under its first name in the model."""
+    specs: dict[ShardedTable, Table] = {}
+    for module, _ in module_prefixes(model).values():
+        if isinstance(module, ShardedModule):
+            for table, spec in zip(module._tables.values(), module._current_specs(), strict=True):
+                specs.setdefault(table, spec)
+    named: dict[ShardedTable, Table] = {}
+    for name, table in named_tables(model).items():
+        named.setdefault(table, dataclasses.replace(specs[table], name=name))
+    return named
+
+
+def parameter_keys(model: nn.Module) -> dict[torch.Tensor, str]:
+    """Each Parameter's first key in the unsharded model."""
+    keys: dict[torch.Tensor, str] = {}
+    for module, plain in module_prefixes(model).values():
+        if isinstance(module, ShardedModule):
+            for key, table in zip(module._full_keys, module._tables.values(), strict=True):
+                keys.setdefault(table.parameter, plain + key)
+        for name, parameter in module.named_parameters(recurse=False):
+            keys.setdefault(parameter, plain + name)
+    return keys
+
+
 def group_of(model: nn.Module) -> Group:
     groups = {table.group for table in named_tables(model).values()}
     if len(groups) > 1:
         raise ValueError("the model's tables use different process groups: pass each part alone")
     return groups.pop() if groups else Group()
+
+
+def settle(model: nn.Module) -> None:
+    """Finish the lookups in flight, and report their faults, before engines are replaced."""
+    for module in sharded_modules(model):
+        if module._built is not None:
+            module._built.settle()
+            module._built.check()
+
+
+def is_dtensor(value: object) -> bool:
+    # Importing that module takes a second, and no DTensor exists until someone has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)

@@ -1,0 +1,84 @@
+"""A table in a plain `state_dict()`: its Parameter, under a key that names the rectangles.
+
+So only equal shards have equal keys, which is what `torch.distributed.checkpoint` takes for
+granted, and the values stay ordinary tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from shardemb.engine.table import ShardedTable
+
+
+def label(module: Any, state: dict[str, Any], prefix: str) -> None:
+    """Add the rectangles to the keys of a sharded module's tables."""
+    for name, table in module._tables.items():
+        if prefix + name in state:
+            state[prefix + name + _suffix(table)] = state.pop(prefix + name)
+
+
+def unlabelled(module: Any, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """`state` under the names of the Parameters. Any other rectangles are refused."""
+    given = {key.partition("[")[0]: key for key in _without(prefix, state)}
+    plain = dict(state)
+    for (name, table), full_key in zip(module._tables.items(), module._full_keys, strict=True):
+        ours = prefix + name + _suffix(table)
+        if ours in state:
+            if getattr(state[ours], "shape", None) != table.parameter.shape:
+                raise ValueError(f"{ours!r} must have shape {tuple(table.parameter.shape)}")
+            plain[prefix + name] = plain.pop(ours)
+        elif name in given:
+            raise ValueError(
+                f"the state has {prefix + given[name]!r}, but this rank holds {ours!r}. Use "
+                "shardemb.save and shardemb.load to change ranks or layouts."
+            )
+        elif prefix + full_key in state:
+            raise ValueError(
+                f"{prefix + full_key!r} is a whole table: use shardemb.load_full_state_dict"
+            )
+    return plain
+
+
+def guard(module: nn.Module) -> None:
+    """Check the tables below `module` before its `load_state_dict` changes anything.
+
+    Torch loads module by module, so the check spreads to each module that later takes this one.
+    """
+    _install()
+    if not _is_guarded(module):
+        module.register_load_state_dict_pre_hook(_check_below)
+
+
+@functools.cache
+def _install() -> None:
+    nn.modules.module.register_module_module_registration_hook(_guard_parent)
+
+
+def _guard_parent(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is not None and _is_guarded(child):
+        guard(parent)
+
+
+def _is_guarded(module: nn.Module) -> bool:
+    hooks = vars(module).get("_load_state_dict_pre_hooks", {}).values()
+    return any(getattr(hook, "hook", None) is _check_below for hook in hooks)
+
+
+def _check_below(root: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    for path, module in root.named_modules(remove_duplicate=False):
+        if path and "_full_keys" in vars(module):
+            unlabelled(module, state, f"{prefix}{path}.")
+
+
+def _without(prefix: str, state: Mapping[str, Any]) -> list[str]:
+    return [key[len(prefix) :] for key in state if key.startswith(prefix)]
+
+
+def _suffix(table: ShardedTable) -> str:
+    held = (f"{r.start}:{r.stop},{c.start}:{c.stop}" for r, c in table.rectangles)
+    return f"[{';'.join(held)}]of{table.rows}x{table.dim}"
