@@ -17,6 +17,8 @@ from shardemb.optim.clip import clip_grad_norm_
 from shardemb.optim.scaler import GradScaler
 from shardemb.state.checkpoint import load, save
 from shardemb.state.full import full_state_dict, load_full_state_dict
+from shardemb.state.planning import make_plan
+from shardemb.state.reshard import reshard
 
 __version__ = "0.1.0"
 
@@ -38,11 +40,13 @@ __all__ = [
     "full_state_dict",
     "load",
     "load_full_state_dict",
+    "make_plan",
     "lockstep",
     "optim",
     "pack",
     "parallelize",
     "reduce_scatter",
+    "reshard",
     "save",
     "split_batch",
     "table_parameters",

@@ -141,7 +141,7 @@ class Reader:
         with file.open("rb") as stream:
             stream.seek(place.offset)
             data = io.BytesIO(stream.read(place.length))
-        # An item is a zip archive, whose checksums torch writes (unless told not to) but never reads.
+        # An item is a zip archive, whose checksums torch writes by default but never reads.
         try:
             with zipfile.ZipFile(data) as archive:
                 for member in archive.infolist():

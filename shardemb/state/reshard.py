@@ -1,0 +1,173 @@
+"""From one layout to another, in place and between steps. See docs/checkpoints.md."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardemb.engine.compact import CompactGradient
+from shardemb.engine.table import ShardedTable
+from shardemb.layout.grid import Grid
+from shardemb.layout.plan import positive_integer
+from shardemb.layout.sharding import Sharding, resolve
+from shardemb.nn.construct import require_agreement
+from shardemb.nn.convert import with_aliases
+from shardemb.nn.module import sharded_modules
+from shardemb.state import moves
+from shardemb.state import optimizers as states
+from shardemb.state.names import distinct_tables, group_of, named_tables, settle
+from shardemb.state.shipment import Shipment
+
+# For each table that moves, the fields of each optimizer that holds it.
+Report = dict[str, list[states.Fields]]
+
+# A stock optimizer that was left out would go on with another shard's state, if the shapes matched.
+_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+def _remember(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _stepped.add(optimizer)
+
+
+register_optimizer_step_pre_hook(_remember)
+
+
+def reshard(
+    model: nn.Module,
+    sharding: Sharding,
+    optimizers: states.Optimizers = (),
+    *,
+    max_bytes: int = 1 << 30,
+) -> None:
+    """Collective. Move the tables, and their optimizers' state, to another layout in place.
+
+    Tables that a dict leaves out stay. What changes owner travels in one all-to-all, or in as few
+    as keep a rank's send and receive buffers together within `max_bytes`.
+    """
+    change = _Change(model)
+    with torch.inference_mode(False), torch.no_grad():
+        reports = change.group.together(lambda: change.inspect(sharding, optimizers, max_bytes))
+        require_agreement(change.group, change.facts)
+        if change.grids:
+            settle(model)
+            rounds = max(change.group.together(lambda: change.prepare(reports)))
+            change.shipment.deliver(rounds)
+            change.adopt()
+
+
+class _Change:
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.group = model, group_of(model)
+
+    def inspect(self, sharding: Sharding, optimizers: states.Optimizers, max_bytes: int) -> Report:
+        specs, size = distinct_tables(self.model), self.group.size
+        if not specs:
+            raise ValueError("the model has no sharded tables: call shardemb.parallelize first")
+        if positive_integer(max_bytes, "max_bytes", 2**63) < 2 * size:
+            raise ValueError(f"max_bytes must be at least {2 * size}, not {max_bytes}")
+        self.names = names = {table: spec.name for table, spec in specs.items()}
+        aliases = {alias: names[table] for alias, table in named_tables(self.model).items()}
+        current = {name: table.grid for table, name in names.items()}
+        grids = resolve(with_aliases(sharding, aliases), list(specs.values()), size, current)
+        for table, name in names.items():
+            _check_idle(table, name)
+        self.grids: dict[ShardedTable, Grid] = {
+            table: grids[name] for table, name in names.items() if grids[name] != table.grid
+        }
+        self.holders = _holders(self.grids, states.listed(optimizers))
+        self.shipment = Shipment(self.group, max_bytes)
+        self.facts: dict[str, object] = {"max_bytes": max_bytes}
+        self.facts |= {f"the new layout of table {name!r}": grid for name, grid in grids.items()}
+        for table, holders in self.holders.items():
+            kinds = [states.name_of(optimizer) for optimizer, _ in holders]
+            self.facts[f"the dtype and optimizers of {names[table]!r}"] = specs[table].dtype, kinds
+        return {
+            names[table]: [states.fields_of(o, table.parameter, names[table]) for o, _ in holders]
+            for table, holders in self.holders.items()
+        }
+
+    def prepare(self, reports: Sequence[Report]) -> int:
+        """Allocate the new tensors. Returns the rounds that this rank needs."""
+        self.weights: dict[ShardedTable, torch.Tensor] = {}
+        self.new_states: list[tuple[Any, ...]] = []
+        for table, grid in self.grids.items():
+            name, parameter = self.names[table], table.parameter
+            way = (
+                table.grid,
+                grid,
+                moves.overlaps(table.grid, grid, self.group.rank, self.group.size),
+            )
+            weights = states.Field(states.ELEMENTWISE)
+            self.weights[table] = self.shipment.add(parameter.detach(), weights, *way)
+            for number, (optimizer, group) in enumerate(self.holders[table]):
+                everyone = [report[name][number] for report in reports]
+                fields, tensors = states.common_fields(everyone, optimizer, table, name), {}
+                for key, field in states.in_shards(fields).items():
+                    values = states.dense_state(optimizer, parameter, key, field)
+                    tensors[key] = self.shipment.add(values, field, *way)
+                self.new_states.append((optimizer, group, parameter, fields, tensors))
+        return self.shipment.prepare()
+
+    def adopt(self) -> None:
+        for table, grid in self.grids.items():
+            table.parameter.grad = None
+            table.parameter.set_(self.weights[table])  # type: ignore[call-overload]
+            table.set_grid(grid)
+        for arguments in self.new_states:
+            states.set_state(*arguments)
+        # So that the loads of all modules are measured over the same steps.
+        for module in sharded_modules(self.model):
+            if module._built is not None:
+                module._built.reset_statistics()
+
+
+def _check_idle(table: ShardedTable, name: str) -> None:
+    if table.parameter.is_meta:
+        raise ValueError(f"table {name!r} is on the meta device: call to_empty(device=...) first")
+    gradient = table.parameter.grad
+    if isinstance(gradient, CompactGradient):
+        pending = bool(gradient.terms)
+    else:
+        values = gradient._values() if gradient is not None and gradient.is_sparse else gradient
+        pending = values is not None and bool(values.any())
+    if pending:
+        raise RuntimeError(
+            f"table {name!r} has a pending gradient: reshard between steps, after zero_grad()"
+        )
+
+
+def _holders(
+    tables: Iterable[ShardedTable], given: Sequence[Optimizer]
+) -> dict[ShardedTable, list[tuple[Optimizer, dict[str, Any]]]]:
+    """The optimizers that hold each table, given or not, and its param group in each."""
+    by_parameter = {id(table.parameter): table for table in tables}
+
+    def others() -> list[Optimizer]:
+        known = {*_stepped, *(o for table in by_parameter.values() for o in table.optimizers)}
+        return [
+            optimizer
+            for optimizer in known - {*given}
+            if any(id(p) in by_parameter for p in states.parameters_of(optimizer))
+        ]
+
+    if others():
+        gc.collect()  # ranks would otherwise differ in which abandoned optimizers they still see
+    holders: dict[ShardedTable, list[Any]] = {table: [] for table in by_parameter.values()}
+    left_out = sorted(others(), key=states.name_of)
+    for optimizer in (*given, *left_out):
+        for group in optimizer.param_groups:
+            for table in filter(None, (by_parameter.get(id(p)) for p in group["params"])):
+                holders[table].append((optimizer, group))
+    for table, own in holders.items():
+        kinds = [states.name_of(optimizer) for optimizer, _ in own if optimizer in left_out]
+        if len(kinds) > len(set(kinds)):
+            raise ValueError(f"{kinds} all hold table {table.name!r}: give them to reshard")
+    return holders

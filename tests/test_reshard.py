@@ -1,0 +1,275 @@
+"""Resharding in mid-training, against the unsharded model."""
+
+import contextlib
+import copy
+import os
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from reference import random_sharding
+from support import assert_close
+from torch import nn
+from training import Training
+from workers import on_ranks
+
+import shardemb
+from shardemb import Grid, Table
+from shardemb.engine.table import table_of
+from shardemb.layout import route
+from shardemb.state import shipment
+from shardemb.state.moves import Patch
+
+SEEDS = int(os.environ.get("SHARDEMB_TEST_SEEDS", "20")) // 2
+CPU = ("cpu", "cuda")
+
+
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    for key, value in expected.items():
+        assert torch.equal(
+            actual[key].flatten().view(torch.uint8), value.flatten().view(torch.uint8)
+        )
+
+
+@contextlib.contextmanager
+def exchanges():
+    """For each all-to-all: the bytes sent to each rank, and received from each."""
+    seen, real = [], dist.all_to_all_single
+
+    def record(output, input, received, sent, **options):
+        seen.append((sent, received))
+        return real(output, input, received, sent, **options)
+
+    with mock.patch.object(dist, "all_to_all_single", record):
+        yield seen
+
+
+def collection(on, sharding, rows=48, dim=8, **options):
+    tables = [Table(name, rows, dim, **options) for name in "ab"]
+    return shardemb.EmbeddingCollection(tables, sharding, device=on.device, seed=1)
+
+
+def backward(on, module):
+    ids = torch.arange(0, 48, 5, device=on.device)
+    module({"a": ids, "b": ids.flip(0)}).values.pow(2).sum().backward()
+
+
+def train(on, module, optimizer):
+    backward(on, module)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def check_random_resharding(on, seeds):
+    for seed in range(on.size * 100, on.size * 100 + seeds):
+        with mock.patch.object(route, "SUMMED_ROWS_PER_RANK", 4):
+            try:
+                training = Training(on, seed, static=seed % 4 == 0)
+                parameters = shardemb.table_parameters(training.module)
+                for _ in range(3):
+                    before = shardemb.full_state_dict(training.module)
+                    limit = training.rng.choice([1 << 30, 1 << 30, 1001])
+                    sharding = training.random_sharding()
+                    shardemb.reshard(
+                        training.module, sharding, [training.optimizer], max_bytes=limit
+                    )
+                    assert_same(shardemb.full_state_dict(training.module), before)
+                    training.step()
+                assert list(map(id, training.module.parameters())) == list(map(id, parameters))
+            except Exception as error:
+                raise AssertionError(f"seed {seed}") from error
+
+
+@on_ranks(1, 2, 3, 4, kernels=CPU)
+def test_resharding_in_mid_training_equals_the_unsharded_model(on):
+    check_random_resharding(on, SEEDS)
+
+
+@on_ranks(2, kernels=("emulator",))
+def test_the_cuda_kernels_reshard_too(on):
+    check_random_resharding(on, 2)
+
+
+STOCK = [
+    (torch.optim.Adam, {"amsgrad": True}, False),
+    (torch.optim.NAdam, {}, False),
+    (torch.optim.Adagrad, {"lr_decay": 0.1}, False),
+    (torch.optim.RMSprop, {"momentum": 0.5, "centered": True}, False),
+    (torch.optim.Rprop, {}, False),
+    (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}, True),
+]
+
+
+@on_ranks(3, kernels=CPU)
+def test_stock_optimizers_keep_their_state(on):
+    rng = random.Random(0)
+    for kind, options, sparse in STOCK:
+        reference = nn.Embedding(9, 5, sparse=sparse, dtype=torch.float64, device=on.device)
+        model = shardemb.parallelize(copy.deepcopy(reference), "table")
+        ours, theirs = (kind(m.parameters(), lr=0.05, **options) for m in (model, reference))
+        for step in range(5):
+            ids = torch.tensor(rng.sample(range(9), 4), device=on.device)
+            for module, optimizer in ((model, ours), (reference, theirs)):
+                loss = module(ids).pow(3).sum()  # which keeps the old graph alive
+                loss.backward()
+                with torch.sparse.check_sparse_tensor_invariants(False):
+                    optimizer.step()
+                optimizer.zero_grad()
+            if step == 0 and not model.local_shards():
+                ours.state.clear()
+            shardemb.reshard(model, random_sharding(rng, Table("t", 9, 5), on.size), ours)
+        assert_close(model.full_weight(), reference.weight)
+
+
+@on_ranks(2, kernels=CPU)
+def test_only_what_changes_owner_travels_and_in_one_collective(on):
+    module = collection(on, "column")
+    optimizer = shardemb.optim.RowwiseAdagrad(module.parameters(), 0.1)
+    train(on, module, optimizer)
+
+    def sent(sharding):
+        with exchanges() as seen:
+            shardemb.reshard(module, sharding, [optimizer])
+        assert len(seen) <= 1 and all(sizes[on.rank] == 0 for sizes, _ in seen)
+        return sum(sum(sizes) for sizes, _ in seen)
+
+    quarter, sums = 24 * 4 * 4, 24 * 4
+    assert sent("row") == 2 * quarter  # column peers have the row-wise state already
+    assert sent("row") == 0
+    assert sent("replicate") == 2 * (2 * quarter + sums)
+    assert sent("column") == 0
+    untouched = table_of(module.shard_b)
+    before = untouched.version, module.shard_b.data_ptr()
+    assert sent({"a": Grid([48], [4, 4], [[1, 0]])}) == 2 * quarter
+    assert (untouched.version, module.shard_b.data_ptr()) == before
+
+
+@on_ranks(3, kernels=CPU)
+def test_rounds_are_as_few_as_max_bytes_allows(on):
+    module = collection(on, "row", rows=3000, dim=6, dtype=torch.bfloat16)
+    for shard in module.local_shards("a"):
+        shard.values.view(torch.int16).random_(-(2**15), 2**15)  # NaNs of every kind among them
+    before = shardemb.full_state_dict(module)
+    staging = 2 * 2 * 2 * 1000 * 2 * 2  # tables, ways, peers, rows, columns, bytes
+    for limit, rounds in ((staging, 1), (staging - 1, 2), (staging // 2, 2), (4999, 7)):
+        for sharding in ("column", "row"):
+            with exchanges() as seen:
+                shardemb.reshard(module, sharding, max_bytes=limit)
+            assert len(seen) == rounds
+            assert max(sum(sent) + sum(received) for sent, received in seen) <= limit
+            assert_same(shardemb.full_state_dict(module), before)
+
+
+@on_ranks(2, kernels=CPU)
+def test_an_optimizer_that_is_left_out_follows_the_table(on):
+    for kind in (shardemb.optim.Adagrad, torch.optim.Adam):
+        models = [collection(on, "column") for _ in range(2)]
+        optimizers = [kind(module.parameters(), 0.1) for module in models]
+        for module, optimizer in zip(models, optimizers, strict=True):
+            train(on, module, optimizer)
+        shardemb.reshard(models[0], Grid([48], [4, 4], [[1, 0]]))  # the shapes stay
+        for module, optimizer in zip(models, optimizers, strict=True):
+            train(on, module, optimizer)
+        assert_same(*map(shardemb.full_state_dict, models))
+
+
+@on_ranks(2, kernels=CPU)
+def test_bad_input_on_one_rank_is_refused_on_all(on):
+    module = collection(on, "column")
+    optimizer = shardemb.optim.Adagrad(module.parameters(), 0.1)
+    train(on, module, optimizer)
+    before = shardemb.full_state_dict(module), list(module.state_dict())
+    for error, message, bad in (
+        (ValueError, "rank 1: .*'a' is 48 x 8", {"sharding": Grid([5], [8], [[0]])}),
+        (ValueError, "rank 1: .*names rank 2", {"sharding": Grid([48], [8], [[2]])}),
+        (ValueError, "rank 1: .*'c', which matches no table", {"sharding": {"c": "row"}}),
+        (ValueError, "differ in the new layout of table 'a'", {"sharding": "table"}),
+        (ValueError, "differ in max_bytes", {"max_bytes": 1000}),
+        (ValueError, "rank 1: max_bytes", {"max_bytes": 1}),
+        (TypeError, "rank 1: optimizers must hold", {"optimizers": [module]}),
+        (ValueError, "rank 1: Adafactor's .* 'a'", {"optimizers": "adafactor"}),
+    ):
+        if bad.get("optimizers") == "adafactor":
+            bad = {"optimizers": torch.optim.Adafactor(module.parameters())}
+        arguments = {"sharding": "row", "optimizers": [optimizer]} | (bad if on.rank else {})
+        with exchanges() as seen, pytest.raises(error, match=message):
+            shardemb.reshard(module, **arguments)
+        assert not seen
+    short = mock.patch.object(shipment.memory, "zeros", side_effect=MemoryError("no room"))
+    with short if on.rank else contextlib.nullcontext(), pytest.raises(MemoryError, match="rank 1"):
+        shardemb.reshard(module, "row", [optimizer])
+    assert_same(shardemb.full_state_dict(module), before[0])
+    assert list(module.state_dict()) == before[1]
+    train(on, module, optimizer)
+
+
+@on_ranks(2, kernels=CPU)
+def test_state_that_depends_on_the_cuts_is_refused(on):
+    module = collection(on, "column")
+    optimizer = torch.optim.SGD(module.parameters())
+    for state in (torch.zeros(48), torch.tensor(float(on.rank))):
+        optimizer.state[module.shard_b]["norm"] = state
+        with pytest.raises(ValueError, match="SGD's state for table 'b' can't be moved.*'norm'"):
+            shardemb.reshard(module, "row", [optimizer])
+
+
+@on_ranks(2, kernels=CPU)
+def test_a_pending_gradient_is_refused_and_a_zeroed_one_is_not(on):
+    for kind, sparse in (
+        (shardemb.optim.SGD, False),
+        (torch.optim.SGD, False),
+        (torch.optim.SGD, True),
+    ):
+        module = collection(on, "column", sparse=sparse)
+        optimizer = kind(module.parameters(), 0.1)
+        backward(on, module)
+        if on.rank == 0:
+            optimizer.zero_grad()
+        with pytest.raises(RuntimeError, match="rank 1: table 'a' has a pending gradient"):
+            shardemb.reshard(module, "row", [optimizer])
+        optimizer.zero_grad(set_to_none=False)
+        shardemb.reshard(module, "row", [optimizer])
+        assert module.shard_a.shape == (24, 8) and module.shard_a.grad is None
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Embedding(11, 6), nn.EmbeddingBag(11, 6)
+        self.second.weight = self.first.weight
+        self.head = nn.Linear(6, 1)
+
+    def forward(self, ids):
+        return self.head(self.first(ids).sum(1) * self.second(ids)).pow(2).mean()
+
+
+@on_ranks(2, kernels=CPU)
+def test_wrappers_and_tied_modules_go_on_working(on):
+    reference = Tied().to(on.device)
+    sharded = shardemb.parallelize(copy.deepcopy(reference), "column")
+    model = shardemb.data_parallel(sharded)
+    model = torch.compile(model, backend="aot_eager")
+    optimizers = [torch.optim.Adam(m.parameters(), 0.05, eps=0.01) for m in (model, reference)]
+    ids = torch.tensor([[1, 2, 10], [4, 4, 0]], device=on.device)
+    for sharding in ({"second": "row"}, {"first": "table"}, "replicate", {"fir*": "column"}):
+        for module, optimizer in zip((model, reference), optimizers, strict=True):
+            module(ids).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        shardemb.reshard(model, sharding, optimizers[:1])
+    assert sharded.second.local_shards()[0].values.shape == (11, 3)
+    for key, value in shardemb.full_state_dict(model).items():
+        assert_close(value, reference.state_dict()[key])
+
+
+def test_a_patch_is_the_same_bytes_for_torch_as_for_the_kernel(device):
+    """Torch copies it where a table and the staging buffer are on different devices."""
+    source = torch.arange(60, dtype=torch.uint8, device=device)[4:]
+    target = torch.zeros(20, dtype=torch.uint8, device=device)
+    read, write = Patch(0, 7, 10, 3, 4), Patch(0, 2, 5, 3, 4)
+    shipment._copy([source], [target], [(read, write)])
+    assert torch.equal(shipment._view([target], write), shipment._view([source], read))
+    assert target[2:7].tolist() == [11, 12, 13, 14, 0]
