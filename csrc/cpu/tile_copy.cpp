@@ -1,4 +1,8 @@
 // The tile copy. Threads share tiles out by element, so that one long row is cut as well as many.
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
 #include "cpu/vec.h"
@@ -34,19 +38,54 @@ SHARDEMB_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
   }
 }
 
+// A call that writes more than the caches hold sends its long runs past them, which spares reading
+// each target line first. memcpy does so too, but it sees only one run, not the whole call.
+constexpr int64_t kStreamedCallBytes = 32 << 20, kStreamedRunBytes = 4096;
+
+// Copies, or without `from` writes zeros.
+void stream_bytes(char* to, const char* from, int64_t bytes) {
+  const auto plainly = [&](int64_t at, int64_t count) {
+    from ? memmove(to + at, from + at, count) : memset(to + at, 0, count);
+  };
+#ifdef __SSE2__
+  if (from && from < to + bytes && to < from + bytes) return plainly(0, bytes);
+  const int64_t head = -reinterpret_cast<uintptr_t>(to) % 64, tail = bytes - (bytes - head) % 64;
+  plainly(0, head);
+  for (int64_t at = head; at < tail; at += kVectorBytes) {
+    Vec<float>::Native lanes{};
+    if (from) memcpy(&lanes, from + at, kVectorBytes);
+    float* const target = reinterpret_cast<float*>(to + at);
+#if defined(__AVX512F__)
+    _mm512_stream_ps(target, lanes);
+#elif defined(__AVX2__)
+    _mm256_stream_ps(target, lanes);
+#else
+    _mm_stream_ps(target, lanes);
+#endif
+  }
+  _mm_sfence();
+  plainly(tail, bytes - tail);
+#else
+  plainly(0, bytes);
+#endif
+}
+
 template <int Size>
-void copy_or_fill(const Tile tile, int64_t first, int64_t last) {
+void copy_or_fill(const Tile tile, int64_t first, int64_t last, bool streamed) {
   const bool dense = tile.to_column_stride == 1 && (!tile.from || tile.from_column_stride == 1);
   for_each_run(tile, first, last, [&](int64_t to_row, int64_t row, int64_t column, int64_t count) {
     char* to = static_cast<char*>(tile.to) +
                (to_row * tile.to_row_stride + column * tile.to_column_stride) * Size;
+    const bool stream = streamed && dense && count * Size >= kStreamedRunBytes;
     if (!tile.from) {
+      if (stream) return stream_bytes(to, nullptr, count * Size);
       if (dense) return (void)memset(to, 0, count * Size);
       for (int64_t i = 0; i < count; ++i) memset(to + i * tile.to_column_stride * Size, 0, Size);
       return;
     }
     const char* from = static_cast<const char*>(tile.from) +
                        (row * tile.from_row_stride + column * tile.from_column_stride) * Size;
+    if (stream) return stream_bytes(to, from, count * Size);
     if (dense) return copy_bytes(to, from, count * Size);
     for (int64_t i = 0; i < count; ++i) {
       memmove(to + i * tile.to_column_stride * Size, from + i * tile.from_column_stride * Size,
@@ -87,7 +126,7 @@ void cast_or_sum(const Tile* terms, int64_t first, int64_t last) {
   });
 }
 
-void copy_elements(const Tile& tile, int64_t first, int64_t last) {
+void copy_elements(const Tile& tile, int64_t first, int64_t last, bool streamed) {
   if (tile.terms > 1 || (tile.from && tile.from_type != tile.to_type)) {
     return with_real_type(tile.to_type, [&](auto to) {
       with_real_type(tile.from_type, [&](auto from) {
@@ -97,15 +136,15 @@ void copy_elements(const Tile& tile, int64_t first, int64_t last) {
   }
   switch (size_of(tile.to_type)) {
     case 1:
-      return copy_or_fill<1>(tile, first, last);
+      return copy_or_fill<1>(tile, first, last, streamed);
     case 2:
-      return copy_or_fill<2>(tile, first, last);
+      return copy_or_fill<2>(tile, first, last, streamed);
     case 4:
-      return copy_or_fill<4>(tile, first, last);
+      return copy_or_fill<4>(tile, first, last, streamed);
     case 8:
-      return copy_or_fill<8>(tile, first, last);
+      return copy_or_fill<8>(tile, first, last, streamed);
     default:
-      return copy_or_fill<16>(tile, first, last);
+      return copy_or_fill<16>(tile, first, last, streamed);
   }
 }
 
@@ -116,7 +155,11 @@ void tile_copy(Context&, const std::vector<Tile>& tiles) {
     const int64_t elements = tile.terms ? tile.rows * tile.columns : 0;
     return Extent{elements, elements * tile.terms * size_of(tile.to_type)};
   };
-  run_pieces(tiles, measure, copy_elements);
+  int64_t bytes = 0;
+  for (const Tile& tile : tiles) bytes += measure(tile).bytes;
+  run_pieces(tiles, measure, [&](const Tile& tile, int64_t first, int64_t last) {
+    copy_elements(tile, first, last, bytes >= kStreamedCallBytes);
+  });
 }
 
 }  // namespace shardemb::SHARDEMB_ISA

@@ -1,31 +1,140 @@
-"""Lists of tensors of known shapes through one all-to-all, outside autograd."""
+"""Tensors of known shapes through one all-to-all, outside autograd.
+
+Each `start_` function packs its inputs and sends them. It returns a function that waits, once, and
+gives the results.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 
-from shardemb.comm.group import Group
+from shardemb.comm.group import Group, Transfer
+from shardemb.ops import memory, pack_ops
+from shardemb.ops.pack_layout import PackLayout, Shape
+
+T = TypeVar("T")
+Finish = Callable[[], list[torch.Tensor]]
 
 
 def exchange_tensors(
     group: Group,
     send: Sequence[Sequence[torch.Tensor]],
-    shapes: Sequence[Sequence[Sequence[int]]],
+    shapes: Sequence[Sequence[Shape]],
     dtype: torch.dtype,
     device: torch.device,
 ) -> list[list[torch.Tensor]]:
     """`send[r]` goes to rank r and tensors of `shapes[r]` come from it.
 
-    The results are views of one buffer, of `dtype` and on `device`.
+    The results share one buffer, of `dtype` and on `device`.
     """
-    parts = [tensor.reshape(-1).to(device, dtype) for tensors in send for tensor in tensors]
-    buffer = torch.cat([torch.empty(0, dtype=dtype, device=device), *parts])
-    sizes = [[math.prod(shape) for shape in theirs] for theirs in shapes]
-    received = group.exchange(
-        buffer, [sum(t.numel() for t in tensors) for tensors in send], [sum(s) for s in sizes]
-    )
-    flat = iter(received.split([size for theirs in sizes for size in theirs] or [0]))
-    return [[next(flat).view(tuple(shape)) for shape in theirs] for theirs in shapes]
+    with torch.no_grad():
+        send = [[tensor.to(device, dtype) for tensor in tensors] for tensors in send]
+        outgoing = pack_messages(send, [PackLayout.of(tensors) for tensors in send], dtype, device)
+        incoming = [PackLayout(theirs) for theirs in shapes]
+        return by_rank(start_all_to_all(group, *outgoing, incoming)(), list(map(len, shapes)))
+
+
+def by_rank(items: Sequence[T], counts: Sequence[int]) -> list[list[T]]:
+    lists, at = [], 0
+    for count in counts:
+        lists.append(list(items[at : at + count]))
+        at += count
+    return lists
+
+
+def pack_messages(
+    send: Sequence[Sequence[torch.Tensor]],
+    layouts: Sequence[PackLayout],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[torch.Tensor, list[int]]:
+    """The message for each rank, one after another, and their lengths."""
+    lengths = _lengths(layouts)
+    buffer = memory.empty((sum(lengths),), dtype, device)
+    if layouts[0].pad_to is None:
+        pack_ops.pack_into([tensor for tensors in send for tensor in tensors], buffer, False)
+    else:
+        for tensors, message in zip(send, _messages(buffer, layouts), strict=True):
+            pack_ops.pack_into(tensors, message, True)
+    return buffer, lengths
+
+
+def start_all_to_all(
+    group: Group,
+    buffer: torch.Tensor,
+    lengths: Sequence[int],
+    layouts: Sequence[PackLayout],
+    separate: bool = False,
+) -> Finish:
+    """All the tensors received, in rank order; if `separate`, each in a storage of its own."""
+    transfer = group.start_exchange(buffer, lengths, _lengths(layouts))
+
+    def finish() -> list[torch.Tensor]:
+        received = transfer.wait()
+        shapes = [shape for layout in layouts for shape in layout.shapes]
+        padded = layouts[0].pad_to is not None
+        if separate:
+            tensors = [memory.empty(shape, received.dtype, received.device) for shape in shapes]
+        elif padded:
+            tensors = pack_ops.allocate(shapes, received.dtype, received.device)
+        else:
+            return pack_ops.carve(received, shapes)
+        lists = by_rank(tensors, list(map(len, layouts)))
+        for message, theirs in zip(_messages(received, layouts), lists, strict=True):
+            pack_ops.unpack_into(message, theirs, padded)
+        return tensors
+
+    return finish
+
+
+def start_gather(group: Group, part: torch.Tensor, sizes: Sequence[int], dim: int) -> Finish:
+    """Every rank's part, joined along `dim`, on which rank r's has `sizes[r]`."""
+    shape = part.shape
+    transfer = _start_one_each(group, [part] * group.size, [resized(shape, dim, s) for s in sizes])
+
+    def finish() -> list[torch.Tensor]:
+        received, whole_shape = transfer.wait(), resized(shape, dim, sum(sizes))
+        if math.prod(shape[:dim]) == 1:
+            return pack_ops.carve(received, [whole_shape])
+        whole = memory.empty(whole_shape, received.dtype, received.device)
+        pack_ops.unpack_into(received, whole.split(list(sizes), dim), False)
+        return [whole]
+
+    return finish
+
+
+def start_scatter(group: Group, whole: torch.Tensor, sizes: Sequence[int], dim: int) -> Finish:
+    """The adjoint of `start_gather`: the sum over ranks of this rank's part of `whole`."""
+    shape = resized(whole.shape, dim, sizes[group.rank])
+    transfer = _start_one_each(group, whole.detach().split(list(sizes), dim), [shape] * group.size)
+
+    def finish() -> list[torch.Tensor]:
+        terms = transfer.wait().view(group.size, *shape)
+        return [torch.sum(terms, 0, out=memory.empty(shape, terms.dtype, terms.device))]
+
+    return finish
+
+
+def resized(shape: Shape, dim: int, size: int) -> tuple[int, ...]:
+    return *shape[:dim], size, *shape[dim + 1 :]
+
+
+def _start_one_each(
+    group: Group, parts: Sequence[torch.Tensor], shapes: Sequence[Shape]
+) -> Transfer:
+    lengths = [part.numel() for part in parts]
+    buffer = memory.empty((sum(lengths),), parts[0].dtype, parts[0].device)
+    pack_ops.pack_into(parts, buffer, False)
+    return group.start_exchange(buffer, lengths, [math.prod(shape) for shape in shapes])
+
+
+def _lengths(layouts: Sequence[PackLayout]) -> list[int]:
+    return [math.prod(layout.buffer_shape) for layout in layouts]
+
+
+def _messages(buffer: torch.Tensor, layouts: Sequence[PackLayout]) -> list[torch.Tensor]:
+    return pack_ops.carve(buffer, [layout.buffer_shape for layout in layouts])

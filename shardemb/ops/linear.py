@@ -1,0 +1,41 @@
+"""Autograd for a linear map whose adjoint is known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Map = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+
+# An input that needs a gradient, so that a rank with no other joins a collective's backward.
+ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
+
+
+def needs_grad(tensors: Sequence[torch.Tensor]) -> bool:
+    if torch.compiler.is_compiling():
+        return torch.is_grad_enabled() and any([t.requires_grad for t in tensors])  # noqa: C419
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(tensors)  # type: ignore
+
+
+def apply(
+    forward: Map, adjoint: Map, inputs: Sequence[torch.Tensor], first: Map | None = None
+) -> list[torch.Tensor]:
+    """`forward(inputs)`, differentiable any number of times. `first` stands in for it this once."""
+    return list(_Linear.apply(first or forward, forward, adjoint, ANCHOR, *inputs))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, run: Map, forward: Map, adjoint: Map, anchor: torch.Tensor, *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.maps = adjoint, forward
+        return tuple(run(inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        adjoint, forward = ctx.maps
+        back = apply(adjoint, forward, gradients) if torch.is_grad_enabled() else adjoint(gradients)
+        return None, None, None, None, *back
