@@ -79,14 +79,18 @@ def launch(main: Callable[[argparse.Namespace, World], None], args: argparse.Nam
 
 def _join(device: torch.device, seconds: int) -> tuple[World, dist.Store]:
     timeout = timedelta(seconds=seconds)
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
-    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    lasting, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives a restart, with the dead ranks' addresses in it, so each attempt
+    # takes new keys. The store counts attempts, since torchrun's count can differ between nodes.
+    store = dist.PrefixStore(f"attempt {lasting.add('attempts', 0)}", lasting)
     # NCCL needs a GPU for each rank; over gloo they can share one.
     enough_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     nccl = device.type == "cuda" and enough_gpus and dist.is_nccl_available()
-    backend = "nccl" if nccl else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    options = {"backend": "nccl", "device_id": device} if nccl else {"backend": "gloo"}
+    dist.init_process_group(store=store, rank=rank, world_size=size, timeout=timeout, **options)
+    dist.barrier()
+    if rank == 0:
+        lasting.add("attempts", 1)
     return World(device, rank, size), store
 
 
