@@ -44,4 +44,4 @@ class Checkpoint:
         try:
             shardemb.save(self.path, self.model, self.optimizers, extra=extra)
         except (OSError, ValueError) as error:
-            raise InputError(f"can't save to {self.path}: {error}") from None
+            raise InputError(error) from None
