@@ -90,7 +90,7 @@ def pack_with_out(bench: Bench, name: str, shards: list[torch.Tensor]) -> None:
 
 
 def unpack_with_out(bench: Bench, name: str, shards: list[torch.Tensor]) -> None:
-    buffer, layout = flatten_and_cat(shards), shardemb.PackLayout.of(shards)
+    buffer, layout = flatten_and_cat(shards), shardemb.PackLayout([s.shape for s in shards])
     out, copy = [torch.zeros_like(shard) for shard in shards], torch.zeros_like(buffer)
     assert all(map(torch.equal, shardemb.unpack(buffer, layout, out=out), shards))
     contenders = {

@@ -234,7 +234,7 @@ OVER = FLAT[8:12].view(4, 1)
             ValueError,
             "shard 1 of out share memory",
         ),
-        (lambda: PackLayout([(1,), (2, -3)]), ValueError, "shard 1 has a negative size"),
+        (lambda: PackLayout([(1,), (2, -3)]), ValueError, "shard 1 can't have the shape"),
         (lambda: PackLayout([(1.5,)]), TypeError, "integers"),
         # The ops are safe without the checks in Python.
         (lambda: pack_ops.pack_into([A, B], FLAT[:9], False), ValueError, "shard 1 ends past"),
@@ -242,10 +242,10 @@ OVER = FLAT[8:12].view(4, 1)
         (lambda: pack_ops.pack_into([A], FLAT[0], True), ValueError, "a slot for each"),
         (lambda: pack_ops.pack_into([A], FLAT[None], True), ValueError, "doesn't fit its slot"),
         (lambda: pack_ops.unpack_into(B[None], [A], True), ValueError, "doesn't fit its slot"),
-        (lambda: pack_ops.carve(FLAT, [(21,)]), ValueError, "shard 0 ends past"),
-        (lambda: pack_ops.carve(FLAT, [(2**62, 4, 5)]), ValueError, "can't have a size"),
-        (lambda: pack_ops.carve(FLAT, [(-4, -5)]), ValueError, "can't have a size"),
-        (lambda: torch.ops.shardemb.carve(FLAT, [2], [20]), ValueError, "ndims"),
+        (lambda: pack_ops.carve(FLAT, [1], [21]), ValueError, "shard 0 ends past"),
+        (lambda: pack_ops.carve(FLAT, [3], [2**62, 4, 5]), ValueError, "can't have a size"),
+        (lambda: pack_ops.carve(FLAT, [2], [-4, -5]), ValueError, "can't have a size"),
+        (lambda: pack_ops.carve(FLAT, [2], [20]), ValueError, "ndims"),
     ],
 )
 def test_errors(call, error, message):

@@ -2,17 +2,10 @@
 #include <algorithm>
 
 #include "bindings/call.h"
+#include "bindings/tiler.h"
 
 namespace shardemb {
 namespace {
-
-using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
-
-// One dimension of a block that lies in both a shard and the buffer.
-struct Axis {
-  int64_t size, shard_stride, buffer_stride;
-};
-using Axes = std::vector<Axis>;
 
 // The bytes from a tensor's first element to its last.
 struct Span {
@@ -56,87 +49,6 @@ void require_apart(std::vector<Span>& spans) {
              larger(other->shard, spans[i].shard), " of out overlap in memory");
     }
     if (spans[i].gapless) last_gapless = &spans[i];
-  }
-}
-
-// Drops the axes of size 1, and joins those that follow each other on both sides.
-void collapse(Axes& axes) {
-  size_t kept = 0;
-  for (const Axis axis : axes) {
-    if (axis.size == 1) continue;
-    if (kept > 0 && axes[kept - 1].shard_stride == axis.size * axis.shard_stride &&
-        axes[kept - 1].buffer_stride == axis.size * axis.buffer_stride) {
-      axes[kept - 1] = {axes[kept - 1].size * axis.size, axis.shard_stride, axis.buffer_stride};
-    } else {
-      axes[kept++] = axis;
-    }
-  }
-  axes.resize(kept);
-}
-
-struct Tiler {
-  bool packing;
-  DType shard_type, buffer_type;
-  std::vector<Tile> tiles;
-
-  // Adds a block that is not empty. Without a shard, the buffer's side is filled with zeros.
-  void add(char* shard, char* buffer, Axes& axes) {
-    collapse(axes);
-    const auto take_last = [&] {
-      if (axes.empty()) return Axis{1, 0, 0};
-      const Axis last = axes.back();
-      axes.pop_back();
-      return last;
-    };
-    const Axis columns = take_last();
-    // The axes beyond a tile's two cost a tile for each index, so the longest becomes the rows.
-    if (axes.size() > 1) {
-      const auto shorter = [](const Axis& a, const Axis& b) { return a.size < b.size; };
-      std::swap(*std::max_element(axes.begin(), axes.end(), shorter), axes.back());
-    }
-    const Axis rows = take_last();
-    repeat(shard, buffer, axes, 0, rows, columns);
-  }
-
- private:
-  void repeat(char* shard, char* buffer, const Axes& outer, size_t depth, Axis rows, Axis columns) {
-    if (depth < outer.size()) {
-      const Axis axis = outer[depth];
-      for (int64_t i = 0; i < axis.size; ++i) {
-        repeat(shard + i * axis.shard_stride * size_of(shard_type),
-               buffer + i * axis.buffer_stride * size_of(buffer_type), outer, depth + 1, rows,
-               columns);
-      }
-      return;
-    }
-    Tile& tile = tiles.emplace_back();
-    tile.rows = rows.size;
-    tile.columns = columns.size;
-    tile.terms = 1;
-    const auto to = packing ? &Axis::buffer_stride : &Axis::shard_stride;
-    const auto from = packing ? &Axis::shard_stride : &Axis::buffer_stride;
-    tile.to = packing ? buffer : shard;
-    tile.from = packing ? shard : buffer;
-    tile.to_row_stride = rows.*to;
-    tile.from_row_stride = rows.*from;
-    tile.to_column_stride = columns.*to;
-    tile.from_column_stride = columns.*from;
-    tile.to_type = packing ? buffer_type : shard_type;
-    tile.from_type = packing && shard ? shard_type : buffer_type;
-  }
-};
-
-// Zeros for all of a slot but the corner of `sizes`: for each dimension, what lies past the shard.
-void add_padding(Tiler& tiler, char* slot, Sizes room, Sizes strides, Sizes sizes, Axes& axes) {
-  for (size_t d = 0; d < room.size(); ++d) {
-    if (sizes[d] < room[d]) {
-      axes.clear();
-      for (size_t e = 0; e < room.size(); ++e) {
-        axes.push_back({e < d ? sizes[e] : room[e] - (e == d ? sizes[e] : 0), 0, strides[e]});
-      }
-      tiler.add(nullptr, slot + sizes[d] * strides[d] * size_of(tiler.buffer_type), axes);
-    }
-    if (sizes[d] == 0) return;
   }
 }
 
@@ -196,7 +108,7 @@ void move_shards(const Tensors& shards, const Tensor& buffer, bool padded, bool 
       }
       tiler.add(data, place, axes);
     }
-    if (packing && padded && base) add_padding(tiler, place, room, room_steps, sizes, axes);
+    if (packing && padded && base) tiler.add_padding(place, room, room_steps, sizes, axes);
   }
   require(at == shape[0], "the buffer has ", shape[0], " elements, but the shards have ", at);
   require_apart(written);
@@ -205,6 +117,25 @@ void move_shards(const Tensors& shards, const Tensor& buffer, bool padded, bool 
 
 void pack(const Tensors& shards, const Tensor& buffer, bool padded) {
   move_shards(shards, buffer, padded, true);
+}
+
+// Also returns each shard's number of dimensions, then all their sizes. For many small shards,
+// asking for those from Python would take longer than the copy.
+Tensor pack_and_measure(const Tensors& shards, const Tensor& buffer) {
+  move_shards(shards, buffer, false, true);
+  std::vector<int64_t> numbers(shards.size());
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const Sizes sizes = shards[i].sizes();
+    numbers[i] = sizes.size();
+    for (const int64_t size : sizes) numbers.push_back(size);
+  }
+  const int64_t count = numbers.size(), stride = 1;
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(1, &count, &stride, aoti_torch_dtype_int64(),
+                                                  aoti_torch_device_type_cpu(), 0, &handle));
+  const Tensor result(handle);
+  std::copy(numbers.begin(), numbers.end(), static_cast<int64_t*>(result.mutable_data_ptr()));
+  return result;
 }
 
 void unpack(const Tensor& buffer, const Tensors& shards, bool padded) {
@@ -248,6 +179,8 @@ Tensors carve(const Tensor& buffer, const std::vector<int64_t>& ndims,
 
 [[maybe_unused]] const bool defined =
     define_op("pack(Tensor[] shards, Tensor(a!) buffer, bool padded) -> ()", TORCH_BOX(&pack)) &&
+    define_op("pack_and_measure(Tensor[] shards, Tensor(a!) buffer) -> Tensor",
+              TORCH_BOX(&pack_and_measure)) &&
     define_op("unpack(Tensor buffer, Tensor(a!)[] shards, bool padded) -> ()",
               TORCH_BOX(&unpack)) &&
     define_op("carve(Tensor(a -> *) buffer, int[] ndims, int[] sizes) -> Tensor(a)[]",

@@ -13,7 +13,7 @@ namespace {
 // Calls body(target row, source row, column, count) for the parts of rows in [first, last).
 template <class Body>
 SHARDEMB_INLINE void for_each_run(const Tile& tile, int64_t first, int64_t last, const Body& body) {
-  int64_t row = first / tile.columns, column = first % tile.columns;
+  int64_t row = first ? first / tile.columns : 0, column = first - row * tile.columns;
   for (int64_t left = last - first; left > 0; ++row, column = 0) {
     const int64_t count = smaller(tile.columns - column, left);
     left -= count;
@@ -63,11 +63,50 @@ void stream_bytes(char* to, const char* from, int64_t bytes) {
     _mm_stream_ps(target, lanes);
 #endif
   }
-  _mm_sfence();
   plainly(tail, bytes - tail);
 #else
   plainly(0, bytes);
 #endif
+}
+
+// Other threads may read streamed bytes only after this.
+void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
+constexpr int64_t kBlockBytes = 16 << 10;
+
+// Whether `fill` is the zeros between the short rows of `copy`, so that the two are one long run.
+bool pads(const Tile& copy, const Tile& fill) {
+  const int size = size_of(copy.to_type);
+  return !fill.from && copy.from && copy.terms == 1 && copy.from_type == copy.to_type &&
+         fill.to_type == copy.to_type && !copy.index && !fill.index && fill.rows == copy.rows &&
+         fill.to == static_cast<char*>(copy.to) + copy.columns * size &&
+         copy.from_column_stride == 1 && copy.to_column_stride == 1 && fill.to_column_stride == 1 &&
+         copy.to_row_stride == copy.columns + fill.columns &&
+         fill.to_row_stride == copy.to_row_stride && copy.to_row_stride * size <= kBlockBytes / 2;
+}
+
+// Writes the rows [first, last) and their padding, a block at a time, so each line is written once.
+void copy_padded(const Tile tile, int64_t first, int64_t last, bool streamed) {
+  const int size = size_of(tile.to_type);
+  const int64_t pitch = tile.to_row_stride * size, at_once = kBlockBytes / pitch;
+  alignas(64) char staged[kBlockBytes];
+  if (streamed) memset(staged, 0, smaller(at_once, last - first) * pitch);
+  for (int64_t row = first; row < last; row += at_once) {
+    const int64_t rows = smaller(at_once, last - row);
+    char* const to = static_cast<char*>(tile.to) + row * pitch;
+    char* const block = streamed ? staged : to;
+    if (!streamed) memset(to, 0, rows * pitch);
+    for (int64_t r = 0; r < rows; ++r) {
+      copy_bytes(block + r * pitch,
+                 static_cast<const char*>(tile.from) + (row + r) * tile.from_row_stride * size,
+                 tile.columns * size);
+    }
+    if (streamed) stream_bytes(to, staged, rows * pitch);
+  }
 }
 
 template <int Size>
@@ -151,14 +190,26 @@ void copy_elements(const Tile& tile, int64_t first, int64_t last, bool streamed)
 }  // namespace
 
 void tile_copy(Context&, const std::vector<Tile>& tiles) {
-  const auto measure = [](const Tile& tile) {
-    const int64_t elements = tile.terms ? tile.rows * tile.columns : 0;
-    return Extent{elements, elements * tile.terms * size_of(tile.to_type)};
+  const auto is_padded = [&](const Tile& tile) {
+    return &tile != &tiles.back() && pads(tile, (&tile)[1]);
+  };
+  const auto measure = [&](const Tile& tile) {
+    const int size = size_of(tile.to_type);
+    if (is_padded(tile)) return Extent{tile.rows, tile.rows * tile.to_row_stride * size};
+    const bool done_with_another = !tile.terms || (&tile != &tiles[0] && pads((&tile)[-1], tile));
+    const int64_t elements = done_with_another ? 0 : tile.rows * tile.columns;
+    return Extent{elements, elements * tile.terms * size};
   };
   int64_t bytes = 0;
-  for (const Tile& tile : tiles) bytes += measure(tile).bytes;
+  for (const Tile& tile : tiles) bytes += tile.rows * tile.columns * size_of(tile.to_type);
+  const bool streamed = bytes >= kStreamedCallBytes;
   run_pieces(tiles, measure, [&](const Tile& tile, int64_t first, int64_t last) {
-    copy_elements(tile, first, last, bytes >= kStreamedCallBytes);
+    if (is_padded(tile)) {
+      copy_padded(tile, first, last, streamed);
+    } else {
+      copy_elements(tile, first, last, streamed);
+    }
+    if (streamed) finish_streaming();
   });
 }
 

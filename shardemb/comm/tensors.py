@@ -6,6 +6,7 @@ gives the results.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -14,7 +15,7 @@ import torch
 
 from shardemb.comm.group import Group, Transfer
 from shardemb.ops import memory, pack_ops
-from shardemb.ops.pack_layout import PackLayout, Shape
+from shardemb.ops.pack_layout import PackLayout, Shape, encode, encoded, flat_layout, layout_of
 
 T = TypeVar("T")
 Finish = Callable[[], list[torch.Tensor]]
@@ -33,7 +34,7 @@ def exchange_tensors(
     """
     with torch.no_grad():
         send = [[tensor.to(device, dtype) for tensor in tensors] for tensors in send]
-        outgoing = pack_messages(send, [PackLayout.of(tensors) for tensors in send], dtype, device)
+        outgoing = pack_messages(send, False, dtype, device)
         incoming = [PackLayout(theirs) for theirs in shapes]
         return by_rank(start_all_to_all(group, *outgoing, incoming)(), list(map(len, shapes)))
 
@@ -47,44 +48,44 @@ def by_rank(items: Sequence[T], counts: Sequence[int]) -> list[list[T]]:
 
 
 def pack_messages(
-    send: Sequence[Sequence[torch.Tensor]],
-    layouts: Sequence[PackLayout],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> tuple[torch.Tensor, list[int]]:
-    """The message for each rank, one after another, and their lengths."""
-    lengths = _lengths(layouts)
-    buffer = memory.empty((sum(lengths),), dtype, device)
-    if layouts[0].pad_to is None:
-        pack_ops.pack_into([tensor for tensors in send for tensor in tensors], buffer, False)
-    else:
+    send: Sequence[Sequence[torch.Tensor]], pad: bool, dtype: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, list[PackLayout]]:
+    """The message for each rank, one after another, and their layouts."""
+    if pad:
+        layouts = [layout_of(tensors, "max") for tensors in send]
+        buffer = memory.empty((sum(_lengths(layouts)),), dtype, device)
         for tensors, message in zip(send, _messages(buffer, layouts), strict=True):
             pack_ops.pack_into(tensors, message, True)
-    return buffer, lengths
+        return buffer, layouts
+    lengths = list(map(pack_ops.count_elements, send))
+    buffer = memory.empty((sum(lengths),), dtype, device)
+    all_ndims, all_sizes = pack_ops.pack_and_measure(list(itertools.chain(*send)), buffer)
+    ndims = by_rank(all_ndims, list(map(len, send)))
+    return buffer, list(map(flat_layout, ndims, by_rank(all_sizes, list(map(sum, ndims))), lengths))
 
 
 def start_all_to_all(
     group: Group,
     buffer: torch.Tensor,
-    lengths: Sequence[int],
-    layouts: Sequence[PackLayout],
+    outgoing: Sequence[PackLayout],
+    incoming: Sequence[PackLayout],
     separate: bool = False,
 ) -> Finish:
     """All the tensors received, in rank order; if `separate`, each in a storage of its own."""
-    transfer = group.start_exchange(buffer, lengths, _lengths(layouts))
+    transfer = group.start_exchange(buffer, _lengths(outgoing), _lengths(incoming))
 
     def finish() -> list[torch.Tensor]:
         received = transfer.wait()
-        shapes = [shape for layout in layouts for shape in layout.shapes]
-        padded = layouts[0].pad_to is not None
+        padded = incoming[0].pad_to is not None
         if separate:
+            shapes = [shape for layout in incoming for shape in layout.shapes]
             tensors = [memory.empty(shape, received.dtype, received.device) for shape in shapes]
         elif padded:
-            tensors = pack_ops.allocate(shapes, received.dtype, received.device)
+            tensors = pack_ops.allocate(incoming, received.dtype, received.device)
         else:
-            return pack_ops.carve(received, shapes)
-        lists = by_rank(tensors, list(map(len, layouts)))
-        for message, theirs in zip(_messages(received, layouts), lists, strict=True):
+            return pack_ops.carve(received, *encoded(*incoming))
+        lists = by_rank(tensors, list(map(len, incoming)))
+        for message, theirs in zip(_messages(received, incoming), lists, strict=True):
             pack_ops.unpack_into(message, theirs, padded)
         return tensors
 
@@ -99,7 +100,7 @@ def start_gather(group: Group, part: torch.Tensor, sizes: Sequence[int], dim: in
     def finish() -> list[torch.Tensor]:
         received, whole_shape = transfer.wait(), resized(shape, dim, sum(sizes))
         if math.prod(shape[:dim]) == 1:
-            return pack_ops.carve(received, [whole_shape])
+            return pack_ops.carve(received, *encode([whole_shape]))
         whole = memory.empty(whole_shape, received.dtype, received.device)
         pack_ops.unpack_into(received, whole.split(list(sizes), dim), False)
         return [whole]
@@ -137,4 +138,4 @@ def _lengths(layouts: Sequence[PackLayout]) -> list[int]:
 
 
 def _messages(buffer: torch.Tensor, layouts: Sequence[PackLayout]) -> list[torch.Tensor]:
-    return pack_ops.carve(buffer, [layout.buffer_shape for layout in layouts])
+    return pack_ops.carve(buffer, *encode([layout.buffer_shape for layout in layouts]))

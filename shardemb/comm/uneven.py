@@ -15,7 +15,7 @@ from shardemb.comm.group import Group
 from shardemb.comm.pending import Pending, with_gradient
 from shardemb.ops import linear
 from shardemb.ops.pack import as_list, check_alike
-from shardemb.ops.pack_layout import PackLayout, PadTo, Shape, encode
+from shardemb.ops.pack_layout import PackLayout, PadTo, Shape, decode, encode, encoded
 
 Lists = list[list[torch.Tensor]]
 Send = Sequence[Sequence[torch.Tensor]]
@@ -54,30 +54,22 @@ def all_to_all(  # type: ignore[misc]
         received = _traced(ranks, lists, flat, _expect(ranks, mine, shapes), pad)
         return Pending(lambda: received) if async_op else received
 
-    def prepare() -> tuple[Any, ...]:
-        lists, flat, mine = _describe(ranks, send, dtype, device, requires_grad, shapes is not None)
-        try:
-            layouts = [PackLayout.of(theirs, pad_to) for theirs in lists]
-            packed = flat and tensors.pack_messages(lists, layouts, flat[0].dtype, flat[0].device)
-            _check_first_of_each(lists)
-        except Exception:
-            _check_alike(lists)
-            raise
-        return flat, layouts, packed, mine._replace(shapes=[layout.shapes for layout in layouts])
-
     try:
-        flat, layouts, packed, mine = prepare()
+        lists, flat, mine = _describe(ranks, send, dtype, device, requires_grad, shapes is not None)
+        buffer, layouts = _pack(lists, pad, *_kind(ranks, mine))
     except Exception as error:
         if shapes is None:
             announce(ranks, error)
         raise
-    known = announce(ranks, mine) if shapes is None else _expect(ranks, mine, shapes)
+    if shapes is None:
+        known = announce(ranks, mine._replace(shapes=[decode(*encoded(one)) for one in layouts]))
+    else:
+        known = _expect(ranks, mine, shapes)
     incoming = [PackLayout(theirs, pad_to) for theirs in known.shapes]
     if incoming[ranks.rank] != layouts[ranks.rank]:
         raise ValueError(f"shapes[{ranks.rank}] differs from what rank {ranks.rank} sends itself")
-    kind = _kind(ranks, known)
-    packed = packed or tensors.pack_messages([[]] * ranks.size, layouts, *kind)
-    finish = tensors.start_all_to_all(ranks, *packed, incoming)
+    kind = _kind(ranks, known)  # news only to a rank whose buffer is empty
+    finish = tensors.start_all_to_all(ranks, buffer.to(kind[1], kind[0]), layouts, incoming)
     if known.needs_grad:
         there, back = _map(ranks, layouts, incoming, kind), _map(ranks, incoming, layouts, kind)
         finish = with_gradient(finish, there, back, flat)
@@ -142,9 +134,16 @@ def _check_alike(lists: Lists) -> None:
     check_alike([tensor for theirs in lists for tensor in theirs], lambda number: names[number])
 
 
-def _check_first_of_each(lists: Lists) -> None:
-    """Padded lists are packed one by one, so the kernel compares dtypes only within each."""
-    check_alike([theirs[0] for theirs in lists if theirs])
+def _pack(
+    lists: Lists, pad: bool, dtype: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, list[PackLayout]]:
+    try:
+        # The kernel compares the rest, and would cast a padded list that differs as a whole.
+        check_alike([theirs[0] for theirs in lists if theirs])
+        return tensors.pack_messages(lists, pad, dtype, device)
+    except Exception:
+        _check_alike(lists)
+        raise
 
 
 def _map(
@@ -154,7 +153,8 @@ def _map(
     kind: tuple[torch.dtype, torch.device],
 ) -> linear.Map:
     def exchange(flat: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        packed = tensors.pack_messages(tensors.by_rank(flat, list(map(len, sent))), sent, *kind)
+        lists = tensors.by_rank(flat, list(map(len, sent)))
+        packed = tensors.pack_messages(lists, sent[0].pad_to is not None, *kind)
         return tensors.start_all_to_all(group, *packed, received)()
 
     return exchange

@@ -37,8 +37,7 @@ def all_to_all(
     which gives the op a gradient to compute even on a rank that sends or receives nothing."""
     pad_to: Any = "max" if pad else None
     lists = tensors.by_rank(send[1:], send_counts)
-    layouts = [PackLayout.of(mine, pad_to) for mine in lists]
-    outgoing = tensors.pack_messages(lists, layouts, send[0].dtype, send[0].device)
+    outgoing = tensors.pack_messages(lists, pad, send[0].dtype, send[0].device)
     incoming = [PackLayout(s, pad_to) for s in tensors.by_rank(decode(ndims, sizes), counts)]
     finish = tensors.start_all_to_all(_group(group), *outgoing, incoming, separate=True)
     return [send[0].new_empty(0), *finish()]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardemb.ops import linear, memory, pack_ops
-from shardemb.ops.pack_layout import PackLayout, PadTo, encode
+from shardemb.ops.pack_layout import PackLayout, PadTo, encoded, flat_layout, layout_of
 
 _CASTABLE = (
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool),
@@ -32,7 +32,7 @@ def pack(
     if torch.compiler.is_compiling():
         check_alike(shards)
     try:
-        return _pack(shards, PackLayout.of(shards, pad_to), out, dtype)
+        return _pack(shards, pad_to, out, dtype)
     except Exception:
         # The kernel checks too, so the slower search for the best message can wait for a failure.
         check_alike(shards)
@@ -61,10 +61,10 @@ def unpack(
         except Exception:
             check_alike(out, _name_in_out)
             raise
-    if not layout.shapes:
+    if len(layout) == 0:
         return []
     if torch.compiler.is_compiling():
-        return pack_ops.unpacked(buffer, *encode(layout.shapes), layout.pad_to is not None, dtype)
+        return pack_ops.unpacked(buffer, *encoded(layout), layout.pad_to is not None, dtype)
     packer, unpacker = _maps(layout, dtype, buffer.dtype)
     if linear.needs_grad([buffer]):
         return linear.apply(unpacker, packer, [buffer])
@@ -99,13 +99,17 @@ def check_alike(shards: Sequence[Any], name: Callable[[int], str] = lambda i: f"
 
 def _pack(
     shards: list[torch.Tensor],
-    layout: PackLayout,
+    pad_to: PadTo,
     out: torch.Tensor | None,
     dtype: torch.dtype | None,
 ) -> tuple[torch.Tensor, PackLayout]:
     if shards:
         dtype = _cast(shards[0].dtype, dtype)
-    padded = layout.pad_to is not None
+        fresh_and_flat = out is None and pad_to is None
+        if fresh_and_flat and not torch.compiler.is_compiling() and not linear.needs_grad(shards):
+            buffer = memory.empty((pack_ops.count_elements(shards),), dtype, shards[0].device)
+            return buffer, flat_layout(*pack_ops.pack_and_measure(shards, buffer), len(buffer))
+    layout, padded = layout_of(shards, pad_to), pad_to is not None
     if out is not None:
         check_alike([out], lambda _: "out")
         _check_buffer_shape(out, layout, "out")
@@ -127,7 +131,7 @@ def _pack(
 def _unpack_into(
     buffer: torch.Tensor, layout: PackLayout, out: list[torch.Tensor], dtype: torch.dtype
 ) -> list[torch.Tensor]:
-    if len(out) != len(layout.shapes):
+    if len(out) != len(layout):
         raise ValueError(f"out has {len(out)} tensors, but the layout has {len(layout)} shards")
     if tuple([shard.shape for shard in out]) != layout.shapes:
         number = next(i for i, shape in enumerate(layout.shapes) if out[i].shape != shape)
@@ -159,7 +163,7 @@ def _maps(
         return [buffer]
 
     def unpacker(buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        shards = pack_ops.allocate(layout.shapes, shard_dtype, buffers[0].device)
+        shards = pack_ops.allocate([layout], shard_dtype, buffers[0].device)
         pack_ops.unpack_into(buffers[0], shards, padded)
         return shards
 

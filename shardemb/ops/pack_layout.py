@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -20,27 +21,30 @@ class PackLayout:
     """
 
     def __init__(self, shapes: Iterable[Shape], pad_to: PadTo = None) -> None:
-        self._arrange(checked_shapes(shapes), pad_to)
-
-    @classmethod
-    def of(cls, shards: Sequence[torch.Tensor], pad_to: PadTo = None) -> PackLayout:
-        """The layout for these shards."""
-        layout = object.__new__(cls)
-        layout._arrange(tuple([shard.shape for shard in shards]), pad_to)
-        return layout
-
-    def _arrange(self, shapes: tuple[torch.Size, ...], pad_to: PadTo) -> None:
-        self._shapes = shapes
-        if pad_to is not None:
-            self._buffer_shape = (len(shapes), *_slot(shapes, pad_to))
-        elif torch.compiler.is_compiling():
-            self._buffer_shape = (sum([math.prod(shape) for shape in shapes]),)
+        shapes = list(shapes)
+        if torch.compiler.is_compiling():
+            ndims, sizes = encode(shapes)
+            elements = sum([math.prod(shape) for shape in shapes])
         else:
-            self._buffer_shape = (sum(map(torch.Size.numel, shapes)),)
-        self._padded = pad_to is not None
+            ndims, sizes = _encode_checked(shapes)
+            elements = int(sum(map(math.prod, shapes)))
+        padded_shape = None if pad_to is None else (len(shapes), *_slot(shapes, pad_to))
+        self._set(ndims, sizes, padded_shape or (elements,), pad_to is not None)
+
+    def _set(
+        self, ndims: list[int], sizes: list[int], buffer_shape: tuple[int, ...], padded: bool
+    ) -> None:
+        # As `encode` gives them: thousands of tuples would keep the garbage collector busy.
+        self._encoded = ndims, sizes
+        self._buffer_shape, self._padded = buffer_shape, padded
+        self._shapes: tuple[torch.Size, ...] | None = None
 
     @property
     def shapes(self) -> tuple[torch.Size, ...]:
+        if torch.compiler.is_compiling():
+            return tuple([torch.Size(shape) for shape in decode(*self._encoded)])
+        if self._shapes is None:
+            self._shapes = tuple(map(torch.Size, decode(*self._encoded)))
         return self._shapes
 
     @property
@@ -53,13 +57,12 @@ class PackLayout:
         return self._buffer_shape
 
     def __len__(self) -> int:
-        return len(self._shapes)
+        return len(self._encoded[0])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, PackLayout) and (self.shapes, self.pad_to) == (
-            other.shapes,
-            other.pad_to,
-        )
+        if not isinstance(other, PackLayout):
+            return NotImplemented
+        return (self._encoded, self.pad_to) == (other._encoded, other.pad_to)
 
     def __hash__(self) -> int:
         return hash((self.shapes, self.pad_to))
@@ -68,17 +71,24 @@ class PackLayout:
         return f"PackLayout({[tuple(shape) for shape in self.shapes]}, pad_to={self.pad_to})"
 
 
-def checked_shapes(given: Iterable[Shape]) -> tuple[torch.Size, ...]:
-    if torch.compiler.is_compiling():
-        return tuple([torch.Size(shape) for shape in given])
-    try:
-        shapes = tuple(map(torch.Size, given))
-    except TypeError as error:
-        raise TypeError(f"shapes must be a list of sequences of integers: {error}") from None
-    if min(itertools.chain.from_iterable(shapes), default=0) < 0:
-        number = next(i for i, shape in enumerate(shapes) if min(shape, default=0) < 0)
-        raise ValueError(f"shard {number} has a negative size: {tuple(shapes[number])}")
-    return shapes
+def layout_of(shards: Sequence[torch.Tensor], pad_to: PadTo = None) -> PackLayout:
+    return PackLayout([shard.shape for shard in shards], pad_to)
+
+
+def flat_layout(ndims: list[int], sizes: list[int], elements: int) -> PackLayout:
+    """From what a kernel has measured."""
+    layout = object.__new__(PackLayout)
+    layout._set(ndims, sizes, (elements,), False)
+    return layout
+
+
+def encoded(*layouts: PackLayout) -> tuple[list[int], list[int]]:
+    """`encode` for the shapes of all these layouts."""
+    ndims, sizes = [], []
+    for layout in layouts:
+        ndims += layout._encoded[0]
+        sizes += layout._encoded[1]
+    return ndims, sizes
 
 
 def encode(shapes: Sequence[Shape]) -> tuple[list[int], list[int]]:
@@ -91,7 +101,18 @@ def decode(ndims: Sequence[int], sizes: Sequence[int]) -> list[Shape]:
     return [sizes[end - ndim : end] for ndim, end in zip(ndims, ends, strict=True)]
 
 
-def _slot(shapes: Sequence[torch.Size], pad_to: str | Shape) -> tuple[int, ...]:
+def _encode_checked(shapes: Sequence[Shape]) -> tuple[list[int], list[int]]:
+    try:
+        ndims, sizes = encode(shapes)
+        return ndims, array.array("Q", sizes).tolist()
+    except TypeError as error:
+        raise TypeError(f"shapes must be a list of sequences of integers: {error}") from None
+    except OverflowError:
+        number = next(i for i, s in enumerate(shapes) if not all(0 <= n < 2**63 for n in s))
+        raise ValueError(f"shard {number} can't have the shape {tuple(shapes[number])}") from None
+
+
+def _slot(shapes: Sequence[Shape], pad_to: str | Shape) -> tuple[int, ...]:
     if isinstance(pad_to, str) and pad_to == "max":
         if not shapes:
             return 0, 0
@@ -112,11 +133,11 @@ def _slot(shapes: Sequence[torch.Size], pad_to: str | Shape) -> tuple[int, ...]:
     return tuple(pad_to)
 
 
-def _largest(shapes: Sequence[torch.Size]) -> tuple[int, ...]:
+def _largest(shapes: Sequence[Shape]) -> tuple[int, ...]:
     return tuple([max(sizes) for sizes in zip(*shapes, strict=True)])
 
 
-def _require_dimensions(shapes: Sequence[torch.Size], count: int, source: str) -> None:
+def _require_dimensions(shapes: Sequence[Shape], count: int, source: str) -> None:
     if set(map(len, shapes)) - {count}:
         number = next(i for i, shape in enumerate(shapes) if len(shape) != count)
         raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardemb.ops import memory
-from shardemb.ops.pack_layout import Shape, decode, encode
+from shardemb.ops.pack_layout import PackLayout, decode, encode, encoded
 
 pack_into = torch.ops.shardemb.pack.default
 unpack_into = torch.ops.shardemb.unpack.default
@@ -22,15 +22,38 @@ def _check_devices(shards: list[torch.Tensor], buffer: torch.Tensor, padded: boo
             raise ValueError(f"shard {number} is on {shard.device}, the buffer on {buffer.device}")
 
 
+def _measure_fakes(shards: list[torch.Tensor], buffer: torch.Tensor) -> torch.Tensor:
+    _check_devices(shards, buffer, False)
+    count = sum(1 + shard.dim() for shard in shards)
+    return torch.empty(count, dtype=torch.int64, device="cpu")
+
+
 torch.library.register_fake("shardemb::pack", _check_devices)
+torch.library.register_fake("shardemb::pack_and_measure", _measure_fakes)
 torch.library.register_fake(
     "shardemb::unpack", lambda buffer, shards, padded: _check_devices(shards, buffer, padded)
 )
 
 
-def carve(buffer: torch.Tensor, shapes: Sequence[Shape]) -> list[torch.Tensor]:
-    """Tensors that share out the memory of a contiguous buffer, outside autograd."""
-    return torch.ops.shardemb.carve.default(buffer, *encode(shapes))
+# carve(buffer, ndims, sizes): tensors that share out a contiguous buffer, outside autograd.
+carve = torch.ops.shardemb.carve.default
+
+
+def count_elements(shards: Sequence[torch.Tensor]) -> int:
+    return sum(map(torch.Tensor.numel, shards))
+
+
+def pack_and_measure(
+    shards: Sequence[torch.Tensor], buffer: torch.Tensor
+) -> tuple[list[int], list[int]]:
+    """Fill a flat buffer, and return the shards' encoded shapes."""
+    if buffer.is_meta or type(buffer) is not torch.Tensor:
+        pack_into(shards, buffer, False)
+        return encode([shard.shape for shard in shards])
+    # The caller has seen to autograd, whose fallback would visit every shard again.
+    with torch._C._AutoDispatchBelowAutograd():
+        numbers = torch.ops.shardemb.pack_and_measure.default(shards, buffer).numpy()
+    return numbers[: len(shards)].tolist(), numbers[len(shards) :].tolist()
 
 
 @torch.library.register_fake("shardemb::carve")
@@ -41,10 +64,14 @@ def _(buffer: torch.Tensor, ndims: list[int], sizes: list[int]) -> list[torch.Te
 
 
 def allocate(
-    shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device
+    layouts: Sequence[PackLayout], dtype: torch.dtype, device: torch.device
 ) -> list[torch.Tensor]:
-    """Uninitialised tensors from one allocation, which is several times faster than one each."""
-    return carve(memory.empty((sum(map(math.prod, shapes)),), dtype, device), shapes)
+    """Uninitialised shards from one allocation, which is several times faster than one each."""
+    elements = sum(
+        layout.buffer_shape[0] if layout.pad_to is None else sum(map(math.prod, layout.shapes))
+        for layout in layouts
+    )
+    return carve(memory.empty((elements,), dtype, device), *encoded(*layouts))
 
 
 @torch.library.custom_op("shardemb::packed", mutates_args=())
