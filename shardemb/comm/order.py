@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -11,8 +12,39 @@ from torch._library.effects import EffectType
 def keep_order(op: Any) -> None:
     """Chain a custom op to all others so marked: none is then reordered, merged or dropped.
 
-    `op` is what `torch.library.custom_op` returned, and may neither write to nor alias an argument.
+    `op` is what `torch.library.custom_op` returned. It has its fake kernel by now, and may neither
+    write to nor alias an argument.
     """
     # torch.library's own way to say this imports the compiler, which takes a second.
     entry = torch._library.simple_registry.singleton.find(op._qualname)
     entry.effect.register(EffectType.ORDERED)
+    fake = op._abstract_fn
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        _chain_in_inductor(op._opoverload)
+        return fake(*args, **kwargs)
+
+    op.register_fake(traced)
+
+
+@functools.cache
+def _chain_in_inductor(op: Any) -> None:
+    """Inductor files an effect's dependency under a buffer's name, and looks for it under the op's.
+
+    So it moves such ops to save memory, and differently on ranks with other batch sizes.
+    """
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    call = lowering.fallback_handler(op, add_to_fallback_set=False)
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        graph = V.graph
+        previous, first = graph.effectful_ops.get(EffectType.ORDERED), len(graph.operations)
+        result = call(*args, **kwargs)
+        for new in graph.operations[first:]:
+            if previous is not None and isinstance(new, ir.FallbackKernel):
+                graph.additional_star_deps[new.get_operation_name()].add(previous.get_name())
+        return result
+
+    lowering.lowerings[op] = lower

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -14,17 +15,23 @@ from shardemb.engine.table import ShardedTable
 Gradients = Sequence[torch.Tensor | None]
 
 
-class Call(Protocol):
+class Call(ABC):
     """One call of a module. After `forward` it holds no large tensor: autograd keeps those."""
 
     tables: Sequence[ShardedTable]
 
+    @abstractmethod
     def forward(self) -> tuple[list[torch.Tensor], Gradients]:
         """The outputs, and the tensors that `backward` needs."""
 
     def constant_outputs(self) -> Sequence[int]:
         """Those that depend on nothing that is trained."""
+        return ()
 
+    def wait(self) -> None:  # noqa: B027
+        """Complete the outputs, if `forward` left them on their way."""
+
+    @abstractmethod
     def backward(
         self, saved: Gradients, gradients: Gradients, keep: bool
     ) -> tuple[Gradients, list[Contribution]]:

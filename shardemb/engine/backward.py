@@ -10,7 +10,7 @@ import torch
 
 from shardemb import ops
 from shardemb.engine import records
-from shardemb.engine.autograd import Gradients
+from shardemb.engine.autograd import Call, Gradients
 from shardemb.engine.delivery import Contribution
 from shardemb.engine.lookup import Arrival, Request
 from shardemb.engine.messages import typed_views
@@ -20,40 +20,44 @@ from shardemb.ops import memory
 from shardemb.ops.profiling import stage
 
 
-class LookupCall:
+class LookupCall(Call):
     def __init__(self, request: Request) -> None:
         self._request: Request | None = request
         self._engine, self._schedule, self._void = request.engine, request.schedule, request.void
         self.tables = request.engine.shards.tables
-        self.arrival: Arrival | None = None
+        self._arrival: Arrival | None = None
         # For an output that was split into features: its gradient, and the features without one.
         self.joined: dict[int, tuple[torch.Tensor, list[int]]] = {}
         # For each of the caller's weights: its first staging slot, shape and dtype.
         self._places: list[tuple[int, torch.Size, torch.dtype]] = []
-
-    def inputs(self) -> list[torch.Tensor]:
-        """Beside the tables, what `backward` will give gradients for."""
-        assert self._request is not None
-        if not self._schedule.counts.learned:
-            return []
-        weights, slot = [], 0
-        for source in () if self._void else self._request.sources:
+        self._weights: list[torch.Tensor] = []
+        slot = 0
+        for source in request.sources if self._schedule.counts.learned and not self._void else ():
             if source.weights is not None:
-                weights.append(source.weights)
+                self._weights.append(source.weights)
                 self._places.append((slot, source.weights.shape, source.weights.dtype))
             slot += source.ids.numel()
+
+    def inputs(self) -> list[torch.Tensor]:
+        """Before `forward`: what `backward` will give gradients for, beside the tables."""
+        if not self._schedule.counts.learned:
+            return []
         # Another rank's weights need this rank's backward, even if nothing here is trained.
-        return [*weights, torch.empty(0, device=self._engine.device, requires_grad=True)]
+        return [*self._weights, torch.empty(0, device=self._engine.device, requires_grad=True)]
 
     def forward(self) -> tuple[list[torch.Tensor], Gradients]:
         assert self._request is not None
-        outputs, saved, self.arrival = self._engine.answer(self._request)
-        self._request = None
+        outputs, saved, self._arrival = self._engine.answer(self._request)
+        self._request, self._weights = None, []
         self._trained = [table.parameter.requires_grad for table in self.tables]
         if self._schedule.counts.learned:
             # Saved so that autograd notices a change to them before backward reads them.
             saved += self._engine.shards.parameters
         return outputs, saved
+
+    def wait(self) -> None:
+        if self._arrival is not None:
+            self._arrival.wait()
 
     def constant_outputs(self) -> Sequence[int]:
         if all(self._trained) or self._schedule.counts.learned:
@@ -68,6 +72,8 @@ class LookupCall:
         engine, route, schedule = self._engine, self._engine.route, self._schedule
         if not engine.shards.is_current():
             raise RuntimeError("the tables were moved or resharded between forward and backward")
+        if not (any(self._trained) or schedule.counts.learned):
+            return (), []
         engine.settle()
         ids, offsets, weights, positions, received, veto = saved[:6]
         inputs = engine.job_inputs(ids, offsets, weights, received)
@@ -76,7 +82,7 @@ class LookupCall:
             rows = self._exchange(rows, positions) + rows
         input_gradients: list[torch.Tensor | None] = []
         if schedule.counts.learned:
-            with stage("shardemb::weight_gradients"):
+            with stage("shardemb.weight_gradients"):
                 flat = weight_gradients(schedule, engine.shards, inputs, rows, positions)
             input_gradients = [
                 flat[slot : slot + shape.numel()].view(shape).to(dtype)
@@ -84,6 +90,9 @@ class LookupCall:
             ]
             input_gradients.append(None)
         return input_gradients, self._contributions(inputs, rows, unused, veto)
+
+    def features_in(self, output: int) -> list[int]:
+        return self._engine.route.outputs[output].features
 
     def _own_gradients(
         self, gradients: Gradients, keep: bool
@@ -110,7 +119,7 @@ class LookupCall:
         self, gradients: list[torch.Tensor], positions: torch.Tensor
     ) -> list[torch.Tensor]:
         engine, leg, dtypes = self._engine, self._schedule.backward, self._engine.route.wire_dtypes
-        with stage("shardemb::send_gradients"):
+        with stage("shardemb.send_gradients"):
             buffer = memory.empty((leg.requester.total,), torch.uint8, engine.device)
             targets = typed_views(buffer, dtypes)
             ops.tile_copy([*gradients, positions], targets, self._schedule.packing)
@@ -127,7 +136,7 @@ class LookupCall:
     ) -> list[Contribution]:
         engine, route, schedule = self._engine, self._engine.route, self._schedule
         jobs, features = schedule.gradient_jobs
-        live = self._trained
+        live: Any = self._trained
         used: Array | None = None
         if unused:
             used = np.ones(len(route.names), bool)
@@ -150,7 +159,7 @@ class LookupCall:
             if used is not None:
                 chosen &= used[features]
             if chosen.any():
-                with stage("shardemb::sum_replicas"):
+                with stage("shardemb.sum_replicas"):
                     summed = engine.sum_replicas(schedule.local_jobs[chosen], inputs, rows, veto)
                 engine.bytes_sent += engine.sum_replicas.bytes
         return [
@@ -177,7 +186,7 @@ class Split(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         whole = memory.empty(*ctx.like)
-        features = ctx.call._engine.route.outputs[ctx.output].features
+        features = ctx.call.features_in(ctx.output)
         unused = [f for f, gradient in zip(features, gradients, strict=True) if gradient is None]
         zero = whole.new_zeros(())
         parts = [

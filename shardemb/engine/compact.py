@@ -44,7 +44,7 @@ class CompactGradient(torch.Tensor):
             "shardemb.GradScaler, and give stock optimizers shardemb.dense_parameters(model)."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"CompactGradient(table={self.table_name!r}, terms={len(self.terms)})"
 
 

@@ -52,7 +52,8 @@ class CountExchange:
             messages = self._exchange(torch.cat([report, known, weighted])[index])
             both = torch.cat([report, messages]).cpu().numpy()
             mine, received = both[: len(report)].tolist(), both[len(report) :]
-            faulty, _, learned = received.reshape(self._group.size, -1)[:, :_HEADER].any(0).tolist()
+            headers = received.reshape(self._group.size, -1)
+            faulty, learned = headers[:, _FAULT].any(), bool(headers[:, _LEARNED].any())
             counts = Counts(tuple(mine[STATUS_SIZE:]), received.tobytes(), learned)
         else:
             mine = staged.report.tolist()

@@ -53,8 +53,8 @@ def materialize(contributions: Sequence[Contribution]) -> dict[ShardedTable, tor
     if tables := [table for table in terms if table in dense]:
         record = _merged(tables, terms)
         targets = [dense[table] for table in tables]
-        arguments = (record.shards.tensor, *record.arguments, [], [], [], [])
-        ops.update(targets, *arguments, "add", tables[0].scale, skip=record.veto)
+        arguments = (record.shards.tensor, *record.arguments)
+        ops.update(targets, *arguments, [], [], [], [], "add", tables[0].scale, skip=record.veto)
     if tables := [table for table in terms if table not in dense]:
         return dense | _sparse_gradients(_merged(tables, terms))
     return dense

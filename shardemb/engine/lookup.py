@@ -96,7 +96,7 @@ class Engine:
         sources: Sequence[Source] = ()
         staged: Staged | Exception
         learned = False
-        with stage("shardemb::bucket"):
+        with stage("shardemb.bucket"):
             try:
                 sources = parse(*batch)
                 staged = self._stager.stage(sources)
@@ -108,7 +108,7 @@ class Engine:
                 staged = error
         flag, given = None, staged
         if self._promise is None:
-            with stage("shardemb::exchange_counts"):
+            with stage("shardemb.exchange_counts"):
                 counts = self._exchange_counts(staged, learned)
             self.bytes_sent += self._exchange_counts.bytes_sent
         else:
@@ -129,7 +129,7 @@ class Engine:
         route, schedule, staged = self.route, request.schedule, request.staged
         received = veto = arrival = None
         if request.transfer is not None:
-            with stage("shardemb::wait_for_ids"):
+            with stage("shardemb.wait_for_ids"):
                 received = request.transfer.wait()
         if route.static and self._promise is not None:
             veto = self._promise.review(
@@ -138,7 +138,7 @@ class Engine:
         saved = [*staged[1:5], received, veto]
         inputs = self.job_inputs(*staged[1:4], received)
         for renorm in self._renorms:
-            with stage("shardemb::max_norm"), torch.no_grad():
+            with stage("shardemb.max_norm"), torch.no_grad():
                 renorm(schedule.gradient_jobs[0], inputs, veto)
 
         outputs = self.new_outputs(schedule.output_shapes if request.void else request.shapes)
@@ -149,7 +149,7 @@ class Engine:
         if route.wire_dtypes:
             buffer = memory.empty((size,), torch.uint8, self.device)
             rows = typed_views(buffer, route.wire_dtypes) + outputs
-        with stage("shardemb::lookup"):
+        with stage("shardemb.lookup"):
             ops.lookup(
                 self.shards.parameters, self.shards.tensor, inputs, schedule.lookup_jobs, rows
             )
@@ -199,7 +199,7 @@ class Engine:
         self._promise = Promise(self._stager, self.group, schedule, learned)
 
     def _send_ids(self, staged: Staged, schedule: Schedule, flag: torch.Tensor | None) -> Transfer:
-        with stage("shardemb::send_ids"):
+        with stage("shardemb.send_ids"):
             sent = schedule.sent_ids.layout
             buffer = memory.empty((sent.total,), torch.uint8, self.device)
             sources = [*staged[1:4], self._no_fault if flag is None else flag]
@@ -213,12 +213,12 @@ class Engine:
         positions: torch.Tensor,
         outputs: list[torch.Tensor],
     ) -> Arrival:
-        with stage("shardemb::send_rows"):
+        with stage("shardemb.send_rows"):
             transfer = self.start_exchange(buffer, *schedule.forward[:2])
         targets, dtypes = [output.detach() for output in outputs], self.route.wire_dtypes
 
         def assemble() -> None:
-            with stage("shardemb::assemble"):
+            with stage("shardemb.assemble"):
                 sources = [*typed_views(transfer.wait(), dtypes), positions]
                 ops.tile_copy(sources, targets, schedule.assembly)
 

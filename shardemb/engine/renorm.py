@@ -26,7 +26,9 @@ class Renorm:
             if spec.max_norm is not None and spec.norm_type == norm_type
         ]
         self._shards = ShardSet([shards.tables[number] for number in chosen])
-        self._limits = [specs[chosen[table]].max_norm for table in self._shards.plan["table"]]
+        self._limits = [
+            specs[chosen[table]].max_norm or 0.0 for table in self._shards.plan["table"]
+        ]
         self._peers = ColumnPeers(self._shards)
 
     def __call__(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardemb.comm.tensors import exchange_tensors
-from shardemb.engine.autograd import Gradients
+from shardemb.engine.autograd import Call, Gradients
 from shardemb.engine.delivery import Contribution
 from shardemb.engine.table import ShardedTable
 from shardemb.engine.whole import rectangles_by_rank
@@ -19,26 +19,25 @@ from shardemb.layout.table import sum_dtype
 _ROWS, _COLUMNS = 0, 1
 
 
-def scores_dtype(weight: torch.Tensor) -> torch.dtype:
-    """That of `query @ weight.T`."""
-    device = weight.device.type
-    if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
-        return torch.get_autocast_dtype(device)
-    return weight.dtype
+def autocast_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype | None:
+    """What autocast makes of a product with a table of `dtype`, if it is at work."""
+    if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
+        return torch.get_autocast_dtype(device.type)
+    return None
 
 
-class ScoresCall:
-    def __init__(self, table: ShardedTable, query: Any, dtype: torch.dtype) -> None:
-        self.tables, self._dtype = [table], dtype
+class ScoresCall(Call):
+    def __init__(self, table: ShardedTable, query: Any, autocast: torch.dtype | None) -> None:
+        self.tables, self._dtype = [table], autocast or table.parameter.dtype
         self._table, self._query = table, query
         group, device = table.group, table.parameter.device
         self._replicated = grids.is_replicated(table.grid)
         self._held = rectangles_by_rank(table)
         # Partial products travel unrounded.
         cut = grids.block_counts(table.grid) != (1, 1)
-        self._working = sum_dtype(dtype) if cut else dtype
+        self._working = sum_dtype(self._dtype) if cut else self._dtype
 
-        error = self._refusal(query)
+        error = self._refusal(query, autocast is not None)
         count = -1 if error else query.shape[:-1].numel()
         self._counts = [count]
         if group.size > 1:
@@ -58,9 +57,6 @@ class ScoresCall:
             scores = query.new_zeros((*self._shape[:-1], table.rows), dtype=self._working)
             self._collect(products, scores.view(count, table.rows), _ROWS)
         return [scores.to(self._dtype)], [table.parameter, *queries]
-
-    def constant_outputs(self) -> Sequence[int]:
-        return ()
 
     def backward(
         self, saved: Sequence[Any], gradients: Gradients, keep: bool
@@ -90,7 +86,7 @@ class ScoresCall:
         """For each local cell, the columns that it needs of all ranks' matrices, stacked."""
         table = self._table
         if self._replicated:
-            return [matrix.to(self._working) for _ in table.rectangles]
+            return [matrix.to(self._working, copy=True) for _ in table.rectangles]
         send = [[matrix[:, r.slices()[side]] for r in theirs] for theirs in self._held]
         shapes = [[(count, r.shape[side]) for r in table.rectangles] for count in self._counts]
         received = exchange_tensors(table.group, send, shapes, matrix.dtype, matrix.device)
@@ -110,16 +106,13 @@ class ScoresCall:
             for rectangle, part in zip(rectangles, parts, strict=True):
                 total[:, rectangle.slices()[side]] += part
 
-    def _refusal(self, query: Any) -> Exception | None:
+    def _refusal(self, query: Any, autocast: bool) -> Exception | None:
         table, like = self._table, self._table.parameter
         where = f"table {table.name!r}: the query"
         if not isinstance(query, torch.Tensor) or query.layout is not torch.strided:
             return TypeError(f"{where} must be a dense tensor, not {type(query).__name__}")
-        castable = query.is_floating_point() and query.dtype != torch.float64
-        autocast = castable and (
-            self._dtype != like.dtype or torch.is_autocast_enabled(like.device.type)
-        )
-        if query.dtype != like.dtype and not (autocast and like.dtype != torch.float64):
+        cast = autocast and query.is_floating_point() and query.dtype != torch.float64
+        if query.dtype != like.dtype and not cast:
             return TypeError(f"{where} is {query.dtype}, but the table is {like.dtype}")
         if query.device != like.device:
             return ValueError(f"{where} is on {query.device}, but the table is on {like.device}")

@@ -43,7 +43,8 @@ class ShardedTable:
         self.seed = int.from_bytes(digest[:8], "little", signed=True)
         # shardemb's optimizers that hold the table. While there are any, its gradient is compact.
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.modules: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        # Each module that holds the table, and its name for the Parameter.
+        self.modules: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.version = 0  # advances whenever what was derived from the table must be made again
         self.set_grid(grid)
         try:
@@ -53,16 +54,22 @@ class ShardedTable:
         self.bind(nn.Parameter(values))
 
     def set_grid(self, grid: Grid) -> None:
+        """Call this once the Parameter has the new grid's shape."""
         self.grid = grid
         self.rectangles = rectangles_of(grid, self.group.rank)
-        self.version += 1
+        self._changed()
 
     def bind(self, parameter: nn.Parameter) -> None:
         self.parameter = parameter
         _by_parameter[id(parameter)] = self
         for module, name in self.modules.items():
             module._parameters[name] = parameter
+        self._changed()
+
+    def _changed(self) -> None:
         self.version += 1
+        for module in self.modules:
+            module._table_changed()
 
     def views(self, values: torch.Tensor | None = None) -> list[torch.Tensor]:
         """Each rectangle of the Parameter, or of a tensor of its shape, as a matrix."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardemb.comm.tensors import exchange_tensors
-from shardemb.engine.autograd import Gradients
+from shardemb.engine.autograd import Call, Gradients
 from shardemb.engine.delivery import Contribution
 from shardemb.engine.table import ShardedTable
 from shardemb.layout import grid as grids
@@ -74,7 +74,7 @@ def _bands(table: ShardedTable) -> Iterator[tuple[list[list[Rectangle]], list[to
         )
 
 
-class FullWeightCall:
+class FullWeightCall(Call):
     def __init__(self, table: ShardedTable) -> None:
         self.tables = [table]
 
@@ -82,9 +82,6 @@ class FullWeightCall:
         whole = gather(self.tables[0], self.tables[0].parameter.device)
         assert whole is not None
         return [whole], ()
-
-    def constant_outputs(self) -> Sequence[int]:
-        return ()
 
     def backward(
         self, saved: Sequence[Any], gradients: Gradients, keep: bool

@@ -46,6 +46,7 @@ class Places(NamedTuple):
 
     of: dict[str, tuple[int, int]]  # the output, and the feature's number within it
     widths: list[list[int]]  # of each output's features
+    dtypes: list[torch.dtype]  # of each output
     pooled: list[str]
 
 
@@ -198,6 +199,7 @@ def places(tables: Sequence[Table]) -> Places:
     return Places(
         {name: where[feature] for feature, (name, _) in enumerate(owners)},
         [[owners[feature][1].dim for feature in output.features] for output in outputs],
+        [output.dtype for output in outputs],
         [name for name, table in owners if table.pooling],
     )
 

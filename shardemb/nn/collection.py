@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 from shardemb.comm.group import Group
-from shardemb.engine.table import LocalShard, ShardedTable
+from shardemb.engine.table import LocalShard
 from shardemb.layout.sharding import Sharding
 from shardemb.layout.table import Table, features_of
+from shardemb.nn import traced
 from shardemb.nn.batch import sources_of
 from shardemb.nn.construct import Blueprint, Device, build_tables
 from shardemb.nn.lookups import Lookups
@@ -58,34 +59,42 @@ class EmbeddingCollection(ShardedModule):
 
     def forward(self, batch: Any) -> Lookups:
         """Collective. Rows travel in the background, until the result is first read."""
+        if torch.compiler.is_compiling():
+            if isinstance(batch, Prefetched):
+                pending = traced.claim(self, batch._ticket, batch._weights, batch._shapes)
+            else:
+                pending = traced.look_up(self, sources_of(batch))
+            return Lookups(traced.face(self).places, pending, None)
         engine = self._engine()
         if isinstance(batch, Prefetched):
-            request = batch._claim(engine)
+            request = batch._sent.claim(engine)
         else:
             request = engine.request(sources_of, batch)
         outputs, call = self._answer(request)
-        return Lookups(engine.route.places, outputs, call.arrival, call)
+        return Lookups(engine.route.places, outputs, call)
 
     def prefetch(self, batch: Any) -> Prefetched:
         """Collective. Check a batch, copy it to the tables' device, and start sending its ids."""
+        if torch.compiler.is_compiling():
+            return batch  # nothing can outlive a graph in flight, so the lookup does it all
         return Prefetched(self._engine(), batch)
 
     def local_shards(self, table: str) -> list[LocalShard]:
         """This rank's rectangles of a table: `rows`, `columns`, and a view of their `values`."""
-        return self._named(table).local_shards()
+        return list(self._tables.values())[self._number(table)].local_shards()
 
     def full_weight(self, table: str) -> torch.Tensor:
         """Collective and differentiable: a copy of a whole table."""
-        return self._full_weight(self._named(table))
+        return self._full_weight(self._number(table))
 
     def scores(self, table: str, query: torch.Tensor) -> torch.Tensor:
         """Collective and differentiable: `query @ weight.T`, without gathering the table."""
-        return self._scores(self._named(table), query)
+        return self._scores(self._number(table), query)
 
-    def _named(self, name: str) -> ShardedTable:
-        for table in self._tables.values():
-            if table.name == name:
-                return table
+    def _number(self, name: str) -> int:
+        for number, spec in enumerate(self._specs):
+            if spec.name == name:
+                return number
         raise KeyError(f"the collection has no table {name!r}")
 
     def extra_repr(self) -> str:

@@ -34,7 +34,7 @@ def build_tables(
         if grad_reduction not in ("mean", "sum"):
             raise ValueError(f'grad_reduction must be "mean" or "sum", not {grad_reduction!r}')
         grids = resolve(sharding, specs, group.size)
-        facts = {f"table {spec.name!r}": spec for spec in specs}
+        facts: dict[str, object] = {f"table {spec.name!r}": spec for spec in specs}
         facts |= {f"the layout of table {name!r}": grid for name, grid in grids.items()}
         facts |= {"the tables' order": list(grids), "seed": seed, "grad_reduction": grad_reduction}
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else operator.index(seed)

@@ -15,6 +15,7 @@ from shardemb.engine.table import LocalShard, ShardedTable
 from shardemb.engine.whole import scatter
 from shardemb.layout.sharding import Sharding
 from shardemb.layout.table import Table
+from shardemb.nn import traced
 from shardemb.nn.batch import source_of
 from shardemb.nn.construct import Blueprint, Device, build_tables
 from shardemb.nn.module import ShardedModule
@@ -110,16 +111,17 @@ class SingleTable(ShardedModule):
 
     def full_weight(self) -> torch.Tensor:
         """Collective and differentiable: a copy of the whole table."""
-        return self._full_weight(self._tables["shard"])
+        return self._full_weight(0)
 
     def scores(self, query: torch.Tensor) -> torch.Tensor:
         """Collective and differentiable: `query @ weight.T`, without gathering the table."""
-        return self._scores(self._tables["shard"], query)
+        return self._scores(0, query)
 
     def _look_up(self, *batch: Any) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return traced.look_up(self, self._sources(*batch)).outputs()[0]
         (output,), call = self._answer(self._engine().request(self._sources, *batch))
-        if call.arrival is not None:
-            call.arrival.wait()
+        call.wait()
         return output
 
     def _sources(self, *batch: Any) -> list[Source]:
@@ -263,21 +265,24 @@ class EmbeddingBag(SingleTable):
         return [source]
 
     def _largest(self, rows: torch.Tensor, source: Source) -> torch.Tensor:
-        """`mode="max"`: torch pools the rows that an unpooled lookup fetched."""
+        """`mode="max"`, from an unpooled lookup. As in torch, the first of equal values counts."""
         rows = rows.flatten(0, -2)
-        count = rows.shape[0]
+        count, dim = rows.shape
         places = torch.arange(count, device=rows.device)
-        if self.padding_idx is not None:
-            places = places.masked_fill(source.ids.flatten()[:count] == self.padding_idx, count)
         if source.bounds is None:
-            offsets = torch.arange(source.ids.shape[0], device=rows.device) * source.ids.shape[1]
+            bags = source.ids.shape[0]
+            bag_of = torch.arange(bags, device=rows.device)[:, None].expand_as(source.ids).flatten()
         else:
-            offsets = (
-                source.bounds.long() if source.form is Form.STARTS else source.bounds[:-1].long()
-            )
-        return F.embedding_bag(
-            places, F.pad(rows, (0, 0, 0, 1)), offsets, mode="max", padding_idx=count
-        )
+            bags = source.bounds.shape[0] - (0 if source.form is Form.STARTS else 1)
+            bag_of = torch.searchsorted(source.bounds.long().contiguous(), places, right=True) - 1
+        # Padding goes in a spare bag, and an empty bag takes a spare row of zeros.
+        if self.padding_idx is not None:
+            bag_of = bag_of.masked_fill(source.ids.flatten()[:count] == self.padding_idx, bags)
+        index, values = bag_of[:, None].expand(count, dim), rows.detach()
+        best = values.new_full((bags + 1, dim), -torch.inf).scatter_reduce(0, index, values, "amax")
+        winners = torch.where((values == best[bag_of]) | values.isnan(), places[:, None], count)
+        first = places.new_full((bags + 1, dim), count).scatter_reduce(0, index, winners, "amin")
+        return F.pad(rows, (0, 0, 0, 1)).gather(0, first[:bags])
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

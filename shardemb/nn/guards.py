@@ -6,6 +6,7 @@ import functools
 import weakref
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -47,7 +48,7 @@ def refusal(wrapper: nn.Module) -> str:
     return DATA_PARALLEL if isinstance(wrapper, nn.DataParallel) else DISTRIBUTED_DATA_PARALLEL
 
 
-def supersede(weight: nn.Parameter, table: ShardedTable) -> None:
+def supersede(weight: torch.Tensor, table: ShardedTable) -> None:
     """From now on, an optimizer that steps `weight` in place of `table` gets an error."""
     _watch_optimizers()
     _superseded[id(weight)] = weakref.ref(table)

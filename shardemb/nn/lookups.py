@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from shardemb.engine.backward import LookupCall, Split
-from shardemb.engine.lookup import Arrival
+from shardemb.engine.compiled import Pending
 from shardemb.layout.route import Places
 
 
@@ -17,11 +17,10 @@ class Lookups:
     def __init__(
         self,
         places: Places,
-        outputs: Sequence[torch.Tensor],
-        arrival: Arrival | None,
+        outputs: Sequence[torch.Tensor] | Pending,
         call: LookupCall | None,
     ) -> None:
-        self._places, self._outputs, self._arrival, self._call = places, outputs, arrival, call
+        self._places, self._outputs, self._call = places, outputs, call
         self._parts: dict[int, Sequence[torch.Tensor]] = {}
 
     @property
@@ -44,11 +43,11 @@ class Lookups:
             return output
         # One split serves all: the backward of each slice would fill a whole tensor.
         if number not in self._parts:
-            if output.requires_grad and self._call is not None:
-                with torch.enable_grad():
+            with torch.enable_grad():
+                if self._call is not None and output.requires_grad:
                     self._parts[number] = Split.apply(output, widths, self._call, number)
-            else:
-                self._parts[number] = output.split(widths, 1)
+                else:
+                    self._parts[number] = output.split(widths, 1)
         return self._parts[number][place]
 
     def keys(self) -> list[str]:
@@ -70,6 +69,8 @@ class Lookups:
         return f"Lookups({', '.join(self._places.of)})"
 
     def _output(self, number: int) -> torch.Tensor:
-        if self._arrival is not None:
-            self._arrival.wait()
+        if isinstance(self._outputs, Pending):
+            return self._outputs.outputs()[number]
+        if self._call is not None:
+            self._call.wait()
         return self._outputs[number]

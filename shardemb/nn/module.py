@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from shardemb.engine import autograd
+from shardemb.engine import autograd, tickets
 from shardemb.engine.backward import LookupCall
 from shardemb.engine.lookup import Engine, Request
-from shardemb.engine.scores import ScoresCall, scores_dtype
+from shardemb.engine.scores import ScoresCall, autocast_dtype
 from shardemb.engine.table import ShardedTable
 from shardemb.engine.whole import FullWeightCall
 from shardemb.layout.table import Table
-from shardemb.nn import guards
+from shardemb.nn import guards, state_dict, traced
 
 
 class Statistics(NamedTuple):
@@ -30,6 +31,8 @@ class Statistics(NamedTuple):
 
 class ShardedModule(nn.Module):
     """Holds one Parameter for each table, and an engine that is rebuilt when a table changes."""
+
+    _traced: traced.Face | None
 
     def _adopt(
         self,
@@ -50,8 +53,15 @@ class ShardedModule(nn.Module):
 
     def _link(self) -> None:
         guards.install()
+        state_dict.guard(self)
         for name, table in self._tables.items():
             table.modules[self] = name
+        self._handle = tickets.issue(weakref.ref(self))
+        self._traced = traced.Face(self) if traced.Face.in_use else None
+
+    def _table_changed(self) -> None:
+        if self._traced is not None:
+            self._traced = traced.Face(self)
 
     def reset_parameters(self) -> None:
         """Draw the initial values again. They depend on the seed, and not on the layout."""
@@ -104,13 +114,22 @@ class ShardedModule(nn.Module):
         call = LookupCall(request)
         return autograd.run(call, call.inputs()), call
 
-    def _full_weight(self, table: ShardedTable) -> torch.Tensor:
-        self._engine().settle()
-        return autograd.run(FullWeightCall(table), ())[0]
+    def _full_weight(self, number: int) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return traced.full_weight(self, number)
+        return autograd.run(FullWeightCall(self._settled(number)), ())[0]
 
-    def _scores(self, table: ShardedTable, query: torch.Tensor) -> torch.Tensor:
-        self._engine().settle()
-        return autograd.run(ScoresCall(table, query, scores_dtype(table.parameter)), (query,))[0]
+    def _scores(self, number: int, query: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return traced.scores(self, number, query)
+        table = self._settled(number)
+        autocast = autocast_dtype(table.parameter.device, table.parameter.dtype)
+        return autograd.run(ScoresCall(table, query, autocast), (query,))[0]
+
+    def _settled(self, number: int) -> ShardedTable:
+        engine = self._engine()
+        engine.settle()
+        return engine.shards.tables[number]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         before = [(p, p.device, p.dtype) for p in (t.parameter for t in self._tables.values())]
@@ -120,6 +139,13 @@ class ShardedModule(nn.Module):
             if new is not None and (new is not old or [new.device, new.dtype] != kind):
                 table.bind(new)
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        state_dict.label(self, destination, prefix)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        super()._load_from_state_dict(state_dict.unlabelled(self, state, prefix), prefix, *rest)
 
     def __setattr__(self, name: str, value: Any) -> None:
         table = self.__dict__.get("_tables", {}).get(name)
@@ -142,7 +168,7 @@ class ShardedModule(nn.Module):
         return super().__getattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_built": None}
+        return super().__getstate__() | {"_built": None, "_handle": None, "_traced": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardemb.engine import tickets
 from shardemb.engine.lookup import Engine, Request
 from shardemb.engine.staging import Source
 from shardemb.nn.batch import sources_of
@@ -16,19 +17,29 @@ class Prefetched:
     """What `prefetch` returns: pass it to the module in place of the batch."""
 
     def __init__(self, engine: Engine, batch: Any) -> None:
+        self._sent = SentAhead(engine, batch)
+        # What compiled code reads.
+        self._ticket = tickets.issue(self._sent)
+        request = self._sent.request
+        self._shapes = list(request.shapes)
+        self._weights = [s.weights for s in request.sources if s.weights is not None]
+
+
+class SentAhead:
+    def __init__(self, engine: Engine, batch: Any) -> None:
         self._ready = None
         if engine.device.type != "cuda":
-            self._request = engine.request(sources_of, batch)
+            self.request = engine.request(sources_of, batch)
             return
         # On a stream of its own, the copy and the read of the counts wait for no earlier kernel.
         engine.settle()
         main, side = torch.cuda.current_stream(engine.device), _side_stream(engine.device)
         with torch.cuda.stream(side):
-            self._request = engine.request(_moved_sources, batch, engine.device, main, side)
+            self.request = engine.request(_moved_sources, batch, engine.device, main, side)
             self._ready = side.record_event()
 
-    def _claim(self, engine: Engine) -> Request:
-        request = self._request
+    def claim(self, engine: Engine) -> Request:
+        request = self.request
         if request.engine is not engine:
             raise ValueError(
                 "this batch was prefetched by another module, or before the tables were moved or "
@@ -45,7 +56,7 @@ class Prefetched:
 
     def __del__(self) -> None:
         # A batch may be dropped unused, but its buffers may not be while they are in flight.
-        request = vars(self).get("_request")
+        request = vars(self).get("request")
         if request is not None and request.transfer is not None:
             request.transfer.wait()
 

@@ -52,7 +52,7 @@ class TableOptimizer(torch.optim.Optimizer):
             for bundle in self._bundles_with_gradients(group)
         ]
         veto = records.any_veto([record.veto for *_, record in work if record.veto is not None])
-        with torch.no_grad(), stage("shardemb::update"):
+        with torch.no_grad(), stage("shardemb.update"):
             for group, bundle, record in work:
                 self._update(group, bundle, record, veto)
         return loss
@@ -138,7 +138,8 @@ class TableOptimizer(torch.optim.Optimizer):
             torch._foreach_add_(steps, [1 - veto[0]] * len(steps))
         decay, lr, lr_tensor = group["weight_decay"], group["lr"], None
         if isinstance(lr, torch.Tensor) and lr.device == steps[0].device:
-            lr, lr_tensor = 0.0, lr.to(sum_dtype(lr.dtype))
+            lr_tensor = lr.to(sum_dtype(lr.dtype))
+            lr = 0.0
         squares = []
         if ROWWISE_STATE in self._state_names and bundle.peers.needed:
             squares = records.row_norms(record, bundle.peers.cut, 2.0, bundle.scale, decay)

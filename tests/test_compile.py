@@ -1,0 +1,183 @@
+"""Whole models under Inductor with fullgraph=True, against the unsharded model in eager mode."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from reference import Feature, Reference
+from support import assert_close
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from training import Training
+from workers import on_ranks
+
+import shardemb
+from shardemb import Table
+from shardemb.engine import tickets
+
+# The emulator runs the same ops, which the compiler can't see into.
+REAL = ("cpu", "cuda")
+
+
+def compiled(model, backend="inductor"):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(backend)
+    return torch.compile(model, backend=counter, fullgraph=True), counter
+
+
+class Converted(nn.Module):
+    """Several modules, one of them used twice with the same ids, and every kind of call."""
+
+    def __init__(self):
+        super().__init__()
+        self.items = nn.Embedding(30, 6, padding_idx=0)
+        self.tags = nn.EmbeddingBag(20, 6, mode="sum", sparse=True)
+        self.words = nn.EmbeddingBag(9, 6, mode="max")
+        self.mix = nn.Linear(6, 6)
+
+    def forward(self, ids, offsets, gains):
+        bags = self.tags(ids % 20, offsets, gains) + self.tags(ids % 20, offsets)
+        query = self.mix(bags + self.words(ids % 9, offsets)).tanh()
+        sharded = hasattr(self.items, "scores")
+        scores = self.items.scores(query) if sharded else query @ self.items.weight.T
+        whole = self.items.full_weight() if sharded else self.items.weight
+        return (
+            scores.logsumexp(1).sum() + (self.items(ids) * self.items(ids)).sum() + whole[3].sum()
+        )
+
+
+def converted_batch(step, rank, count):
+    generator = torch.Generator().manual_seed(step * 10 + rank)
+    ids = torch.randint(30, (count + rank,), generator=generator)
+    gains = torch.rand(len(ids), generator=generator).requires_grad_()
+    return ids, torch.arange(0, len(ids), 2), gains
+
+
+@on_ranks(1, 2, kernels=REAL)
+def test_a_converted_model_inside_data_parallel_stops_recompiling(on):
+    reference = Converted()
+    sharding = {"items": "column", "tags": "row", "words": "replicate"}
+    model = shardemb.parallelize(copy.deepcopy(reference).to(on.device), sharding)
+    step_fn, counter = compiled(shardemb.data_parallel(model) if on.size == 1 else model)
+    step_fn = step_fn if on.size == 1 else shardemb.data_parallel(step_fn)
+    optimizers = [torch.optim.SGD(m.parameters(), 0.01) for m in (model, reference)]
+    for step, count in enumerate([5, 9, 17, 30, 12]):
+        batches = [converted_batch(step, rank, count) for rank in range(on.size)]
+        ids, offsets, gains = (t.detach().to(on.device) for t in batches[on.rank])
+        loss = step_fn(ids, offsets, gains.requires_grad_())
+        expected = [reference(*batch) for batch in batches]
+        loss.backward()
+        (sum(expected) / on.size).backward()
+        assert_close(loss, expected[on.rank])
+        assert_close(gains.grad, batches[on.rank][2].grad * on.size)
+        assert model.tags.shard.grad.is_sparse
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = 0.01 / (step + 1)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert counter.frame_count == 2
+    for key, value in shardemb.full_state_dict(model).items():
+        assert_close(value, reference.state_dict()[key])
+
+
+TABLES = [
+    Table("column", 40, 7, features=["a", "b"]),
+    Table("row", 40, 4, pooling="mean", padding_idx=1),
+    Table("table", 9, 5, max_norm=1.0),
+    Table("replicate", 5, 3),
+    Table("grid", 30, 6, pooling=None),
+]
+
+
+def collection_features(step, rank, bags):
+    generator = torch.Generator().manual_seed(step * 10 + rank)
+    features = {}
+    for table in TABLES:
+        for name in table.features:
+            lengths = torch.randint(1, 4, (bags,), generator=generator)
+            ids = torch.randint(table.rows, (int(lengths.sum()),), generator=generator)
+            features[name] = Feature(ids, lengths, None)
+    return features
+
+
+@on_ranks(1, 3, kernels=REAL)
+def test_a_collection_in_every_layout(on):
+    last = on.size - 1
+    sharding = {table.name: table.name for table in TABLES}
+    sharding["grid"] = shardemb.Grid([10, 20], [2, 4], [[0, last], [last, last // 2]])
+    tables = shardemb.EmbeddingCollection(TABLES, sharding, device=on.device)
+    reference = Reference(TABLES, tables)
+    optimizer = shardemb.optim.Adagrad(tables.parameters(), 0.1, eps=0.05)
+    theirs = torch.optim.Adagrad(reference.weights.values(), 0.1, eps=0.05)
+
+    def model(batch):
+        out = tables(batch)
+        return out.values.sin().sum() + (out["a"] * 2).sum() + out["grid"].square().sum()
+
+    step_fn, counter = compiled(model)
+    for step, bags in enumerate([5, 9, 17, 4, 0, 6, 11, 3]):
+        batches = [
+            collection_features(step, r, bags if r == 0 else bags + 2) for r in range(on.size)
+        ]
+        mine = batches[on.rank]
+        ids, lengths = (torch.cat([feature[n] for feature in mine.values()]) for n in (0, 1))
+        batch = shardemb.Batch(list(mine), ids, lengths).to(on.device)
+        if step == 3:
+            shardemb.reshard(tables, {"column": "row", "grid": "column"}, [optimizer])
+        if step == 4:
+            assert counter.frame_count == 2
+        loss = step_fn(tables.prefetch(batch) if step >= 5 else batch)
+        loss.backward()
+        expected = []
+        for rows, _ in reference.look_up(batches):
+            pooled = torch.cat([value for name, value in rows.items() if name != "grid"], 1)
+            expected.append(pooled.sin().sum() + rows["a"].sum() * 2 + rows["grid"].square().sum())
+        (sum(expected) / on.size).backward()
+        assert_close(loss, expected[on.rank])
+        for own in (optimizer, theirs):
+            own.step()
+            own.zero_grad()
+    assert counter.frame_count <= 5
+    reference.assert_equals(tables)
+
+    # A bad id raises on every rank, and forwards that get no backward leave nothing behind.
+    if on.rank == last:
+        batch.ids[0] = 40
+    with pytest.raises(IndexError, match=f"rank {last}: feature 'a'.* id 40 "):
+        step_fn(batch)
+    batch.ids[0] = 0
+    gc.collect()
+    held = len(tickets._held)
+    for _ in range(5):
+        step_fn(batch)
+    assert len(tickets._held) <= held
+
+
+@on_ranks(1, 2, kernels=REAL)
+def test_random_models_train_through_the_compiled_ops(on):
+    """Traced, but not lowered, so that many shapes of model are affordable."""
+    for seed in range(4):
+        training = Training(on, seed + 50, static=True)
+        training.model, _ = compiled(training.module, "aot_eager")
+        with torch._dynamo.config.patch(recompile_limit=64):
+            training.step(every_output=True)
+
+
+@on_ranks(1, kernels=REAL)
+def test_compiled_gradients_go_where_autograd_is_told_and_no_table_is_copied(on):
+    table = shardemb.Embedding(1000, 8, device=on.device).requires_grad_(False)
+    gain = torch.ones(8, device=on.device, requires_grad=True)
+    ids = torch.tensor([1, 1, 2], device=on.device)
+    step_fn, counter = compiled(lambda: (table(ids) * gain).sum(), "aot_eager")
+    step_fn().backward()
+    assert table.shard.grad is None
+    table.requires_grad_(True)
+    step_fn().backward(inputs=[gain])
+    assert table.shard.grad is None
+    (gradient,) = torch.autograd.grad(step_fn(), [table.shard])
+    step_fn().backward(inputs=[table.shard])
+    assert gradient[:3, 0].tolist() == table.shard.grad[:3, 0].tolist() == [0, 2, 1]
+    (graph,) = counter.graphs
+    examples = [node.meta.get("example_value") for node in graph.graph.nodes]
+    assert max(value.numel() for value in examples if isinstance(value, torch.Tensor)) == 24
