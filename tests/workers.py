@@ -71,10 +71,10 @@ def _device(backend, rank):
 
 
 def _run(rank, size, module, name, backend, kernels, arguments):
+    body = getattr(importlib.import_module(module), name).body
     _C.use_kernels(kernels)
     torch.manual_seed(0)
     try:
-        body = getattr(importlib.import_module(module), name).body
         body(Rank(rank, size, _device(backend, rank)), **arguments)
     finally:
         _C.use_kernels(_C.instruction_sets()[0])

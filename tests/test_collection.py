@@ -1,0 +1,227 @@
+"""The collection's input forms and results, and what a step costs in collectives and kernels."""
+
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+from reference import Reference, as_input, loss_of, random_features
+from support import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from workers import on_ranks
+
+import shardemb
+from shardemb import Batch, EmbeddingCollection, Table
+
+
+class Calls(TorchDispatchMode):
+    """Counts shardemb's kernels and the collectives, and notes the bytes of each all-to-all."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.sent = Counter(), []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace in ("shardemb", "c10d"):
+            self.counts["collective" if func.namespace == "c10d" else func._opname] += 1
+        if func._opname == "alltoall_base_":
+            self.sent.append(args[1].nbytes)
+        return func(*args, **(kwargs or {}))
+
+
+@on_ranks(1, 2)
+def test_every_input_form_gives_the_same_rows(on):
+    tables = [
+        Table("a.b", 9, 3, features=["x", "training"]),
+        Table("wide", 9, 2, "mean", dtype=torch.float64),
+        Table("séq", 9, 4, None),
+        Table("last", 9, 1),
+    ]
+    module = EmbeddingCollection(tables, "column", device=on.device)
+    weights = shardemb.full_state_dict(module)
+    assert list(weights) == ["a.b.weight", "wide.weight", "séq.weight", "last.weight"]
+    keys = ["séq", "last", "training", "wide", "x"]
+    ids = torch.randint(9, (5, 3, 2)).to(on.device)
+    lengths, offsets = torch.full((15,), 2).to(on.device), torch.arange(0, 7, 2).to(on.device)
+    keyed = SimpleNamespace(
+        keys=lambda: keys, values=ids.flatten, lengths=lambda: lengths, weights_or_none=lambda: None
+    )
+    rows = dict(zip(keys, ids, strict=True))
+    nested = torch.nested.nested_tensor_from_jagged
+    expected = {
+        "x": weights["a.b.weight"][rows["x"].cpu()].sum(1),
+        "training": weights["a.b.weight"][rows["training"].cpu()].sum(1),
+        "wide": weights["wide.weight"][rows["wide"].cpu()].mean(1),
+        "last": weights["last.weight"][rows["last"].cpu()].sum(1),
+    }
+    for batch in (
+        rows,
+        Batch(keys, ids.flatten(), lengths),
+        keyed,
+        {key: (value.flatten(), offsets[:-1]) for key, value in rows.items()},
+        {key: nested(value.flatten(), offsets) for key, value in rows.items()},
+    ):
+        out = module(batch)
+        assert list(out) == ["x", "training", "wide", "séq", "last"] and "x" in out
+        assert out["séq"].shape == ((3, 2, 4) if batch is rows else (6, 4))
+        assert torch.equal(out["séq"].cpu().view(3, 2, 4), weights["séq.weight"][ids[0].cpu()])
+        assert_close(out.values, torch.cat(list(expected.values()), 1), torch.float32)
+        assert (out["x"].dtype, out["wide"].dtype) == (torch.float32, torch.float64)
+
+
+@on_ranks(1, 2)
+def test_values_and_features_of_one_result_can_both_be_used(on):
+    module = EmbeddingCollection(
+        [Table(n, 3, 2, init_std=0) for n in "ab"], "row", device=on.device
+    )
+    optimizer = shardemb.optim.SGD(module.parameters(), lr=1.0)
+    out = module(dict.fromkeys("ab", torch.tensor([2], device=on.device)))
+    with torch.no_grad():
+        assert not out["a"].any()
+    (out["a"].sum() + 2 * out.values.sum()).backward()
+    optimizer.step()
+    assert [module.full_weight(name)[2, 0] for name in "ab"] == [-3, -2]
+
+
+def mixed(on, count=4, **options):
+    tables = [Table(f"t{n}", 64, 16, ["sum", "mean", None][n % 3]) for n in range(count)]
+    kinds = ["column", "row", "table", shardemb.Grid([30, 34], [8, 8], [[0, 1], [1, 1]])]
+    sharding = {table.name: kinds[n % 4] for n, table in enumerate(tables)}
+    module = EmbeddingCollection(tables, sharding, device=on.device, seed=1, **options)
+    batch = {table.name: torch.randint(64, (32, 2)).to(on.device) for table in tables}
+    return module, batch
+
+
+def train_step(module, optimizer, batch):
+    sum(rows.sum() for _, rows in module(batch).items()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["ragged", "static"])
+@on_ranks(2)
+def test_a_step_has_three_collectives_and_one_for_counts_whatever_the_tables(on, static):
+    for count in (4, 24):
+        module, batch = mixed(on, count, static_shapes=static)
+        optimizer = shardemb.optim.Adagrad(module.parameters(), lr=0.1)
+        train_step(module, optimizer, batch)
+        with Calls() as calls:
+            train_step(module, optimizer, batch)
+        kernels = {"bucket": 1, "lookup": 1, "tile_copy": 3, "update": 1}
+        assert calls.counts == kernels | {"collective": 3 if static else 4}
+
+
+@on_ranks(2)
+def test_ids_travel_once_to_a_rank_as_32_bits(on):
+    grid = shardemb.Grid([64], [4] * 4, [[0, 1, 0, 1]])
+    module = EmbeddingCollection([Table("t", 64, 16, None)], grid, device=on.device)
+    with Calls() as calls:
+        module({"t": torch.randint(64, (80,), device=on.device)})["t"]
+    assert calls.sent[1:] == [2 * 80 * 4, 80 * 16 * 4]
+    statistics = module.statistics(reset=True)
+    assert statistics.ids_served == statistics.ids_by_table["t"] == [2 * 2 * 80] * 2
+    assert statistics.bytes_sent == [sum(calls.sent) // 2] * 2
+    assert module.statistics().bytes_sent == [0, 0]
+
+
+@on_ranks(2)
+def test_statistics_show_a_hot_rank(on):
+    module = EmbeddingCollection([Table("t", 64, 4)], "row", device=on.device)
+    module({"t": torch.tensor([[40, 41, 63], [50, 1, 60]], device=on.device)})["t"]
+    assert module.statistics().ids_served == [2, 10]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@on_ranks(2)
+def test_comm_dtype_halves_the_traffic(on, dtype):
+    runs = []
+    for comm_dtype in (None, dtype):
+        torch.manual_seed(0)
+        module, batch = mixed(on, comm_dtype=comm_dtype)
+        optimizer = shardemb.optim.SGD(module.parameters(), lr=0.1)
+        with Calls() as calls:
+            (loss_of((out := module(batch)).values) + loss_of(out["t2"])).backward()
+        optimizer.step()
+        runs.append((calls, out.values, module.full_weight("t1")))
+    (wide, *exact), (narrow, *rounded) = runs
+    assert narrow.counts == wide.counts
+    assert narrow.sent[2:] == [size // 2 for size in wide.sent[2:]]
+    for actual, expected in zip(rounded, exact, strict=True):
+        assert actual.dtype == torch.float32 and not torch.equal(actual, expected)
+        assert_close(actual, expected, dtype)
+
+
+@on_ranks(1, 3)
+def test_half_tables_in_every_layout(on):
+    rng = random.Random(0)
+    kinds = ["column", "row", "table", "replicate"]
+    dtypes = [torch.bfloat16, torch.float16, torch.float32]
+    tables = [
+        Table(f"t{n}", 20, 9, ["sum", "mean"][n % 2 * (n > 5)], dtype=dtypes[n % 3])
+        for n in range(12)
+    ]
+    module = EmbeddingCollection(
+        tables, {t.name: kinds[n % 4] for n, t in enumerate(tables)}, device=on.device
+    )
+    optimizer = shardemb.optim.SGD(module.parameters(), lr=0.01)
+    reference = Reference(tables, module)
+    for weight in reference.weights.values():
+        weight.data = weight.data.float()
+    for _ in range(10):
+        batches = [random_features(rng, tables) for _ in range(on.size)]
+        out = module(as_input(random.Random(1), batches[on.rank], on.device)[0])
+        widened = [
+            {
+                k: f._replace(weights=f.weights if f.weights is None else f.weights.float())
+                for k, f in b.items()
+            }
+            for b in batches
+        ]
+        results = reference.look_up(widened)
+        for name, rows in results[on.rank][0].items():
+            assert_close(out[name], rows)
+        out.values.sum().backward()
+        sum(rows.sum() for own, _ in results for rows in own.values()).backward()
+    optimizer.step()
+    for name, weight in reference.weights.items():
+        assert_close(module.full_weight(name), weight - weight.grad * (0.01 / on.size))
+
+
+@on_ranks(1, 2)
+def test_prefetching_and_late_reading_change_no_bit(on):
+    results = []
+    for early in (False, True):
+        torch.manual_seed(on.rank)
+        module, _ = (
+            mixed(on)
+            if on.size > 1
+            else (EmbeddingCollection([Table("t0", 64, 4)], device=on.device), None)
+        )
+        names = [name.removesuffix(".weight") for name in shardemb.full_state_dict(module)]
+        batches = [
+            {n: torch.randint(64, (5 + i, 2)).to(on.device) for n in names} for i in range(5)
+        ]
+        optimizer = shardemb.optim.RowwiseAdagrad(module.parameters(), lr=0.1)
+        coming = module.prefetch(batches[0]) if early else batches[0]
+        for following in batches[1:]:
+            out = module(coming)
+            coming = module.prefetch(following) if early else following
+            loss_of(out.values).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(shardemb.full_state_dict(module))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="prefetch it again"):
+        module.double()(coming)
+
+
+@on_ranks(2, kernels=["cpu", "cuda"])
+def test_each_stage_has_a_range_in_the_profiler(on):
+    module, batch = mixed(on)
+    optimizer = shardemb.optim.SGD(module.parameters(), lr=0.1)
+    with torch.profiler.profile() as profile:
+        train_step(module, optimizer, batch)
+    stages = "bucket exchange_counts send_ids wait_for_ids lookup send_rows assemble"
+    stages += " send_gradients update"
+    assert {f"shardemb.{name}" for name in stages.split()} <= {e.name for e in profile.events()}
