@@ -36,7 +36,7 @@ def load(
     """Collective. Restore in place what `save` wrote, and return its `extra`.
 
     The model keeps its layout. Give the optimizers in the order in which they were saved, or none.
-    Raises FileNotFoundError if, and only if, there is no checkpoint at `path`.
+    Raises FileNotFoundError if there is no checkpoint at `path`, but never for a damaged one.
     """
     from shardemb.state.loading import Loading
 

@@ -18,7 +18,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     """Collective. The unsharded model's keys, as CPU copies; with `rank0_only`, others get `{}`."""
     wanted = not rank0_only or group_of(model).rank == 0
     gathered: dict[ShardedTable, torch.Tensor | None] = {}
-    state = {}
+    state: dict[str, Any] = {}
     for key, (_, value) in unsharded_state(model).items():
         if isinstance(value, ShardedTable):
             if value not in gathered:

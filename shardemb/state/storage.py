@@ -93,9 +93,9 @@ def write_index(
         for name in (key, *(alias for alias, first in aliases.items() if first == key)):
             index = meta.MetadataIndex(name, result.index.offset)
             results.append(dataclasses.replace(result, index=index, storage_data=place))
-    metadata = dcp.Metadata(described)
-    _Writer(path / subfolder, sync_files=False).finish(metadata, [results])
+    metadata = dcp.Metadata(described, storage_data={r.index: r.storage_data for r in results})
     _check_whole(path, metadata)
+    _Writer(path / subfolder, sync_files=False).finish(metadata, [results])
 
 
 class Reader:
@@ -128,7 +128,8 @@ class Reader:
 
     def read(self, entries: Mapping[str, Spread]) -> None:
         """Fill the blocks."""
-        items, targets = [], {}
+        items = []
+        targets: dict[meta.MetadataIndex, torch.Tensor] = {}
         for key, entry in entries.items():
             blocks = [block for block in entry.blocks if block.values.numel()]
             chunks = [_chunk(block) for block in blocks]
