@@ -18,7 +18,9 @@ def shard_shapes(workload: str, quick: bool, seed: int = 0) -> list[tuple[int, i
     rng = random.Random(seed)
     if workload == "small":
         return [(rng.randint(1, 64), rng.randint(4, 32)) for _ in range(50 if quick else 2000)]
-    shapes = [(rng.uniform(1, 8), rng.randint(16, 128)) for _ in range(64)]
+    # Evenly spaced, since 64 draws would leave the share of padding to the seed. It is about 2/3.
+    heights, widths = ([a + (b - a) * i / 63 for i in range(64)] for a, b in [(1, 8), (16, 128)])
+    shapes = list(zip(rng.sample(heights, 64), map(round, rng.sample(widths, 64)), strict=True))
     scale = ((1 if quick else 256) << 20) / sum(4 * rows * width for rows, width in shapes)
     return [(round(rows * scale), width) for rows, width in shapes]
 

@@ -6,10 +6,11 @@ from workers import on_ranks
 from shardemb import PackLayout, all_gather, all_to_all, pack, reduce_scatter, unpack
 
 
-def compare(function, steps, settled):
-    """Compiled equals eager at each step, and from step `settled` nothing recompiles."""
+def compare(function, steps, dynamic=None):
+    """Compiled equals eager at each step, and recompiling stops once sizes have changed."""
     torch.compiler.reset()
-    compiled = torch.compile(function, fullgraph=True)
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
+    settled = 1 if dynamic else 2
     for step, (tensors, *others) in enumerate(steps):
         results = []
         for run in function, compiled:
@@ -32,7 +33,7 @@ def test_pack_and_unpack():
         return [torch.randn(a, b), torch.randn(c, d)], PackLayout([(c * d,), (a, b)])
 
     sizes = [(2, 3, 4, 5), (6, 7, 9, 8), (9, 4, 3, 11), (5, 5, 17, 2)]
-    compare(function, [step(*own) for own in sizes], settled=2)
+    compare(function, [step(*own) for own in sizes])
 
 
 def test_out_and_a_layout_as_a_result():
@@ -56,21 +57,24 @@ def test_collectives(me):
     def function(inputs, sizes):
         x, y = inputs
         shapes = [[(size, 3), (3, size)] for size in sizes]
-        pending = all_to_all([[x * r, y.t()] for r in range(me.size)], shapes=shapes, async_op=True)
+        pending = all_to_all(
+            [[(x, y)[r % 2], y.t()] for r in range(me.size)], shapes=shapes, async_op=True
+        )
         flat = pending.wait()
         padded = all_to_all([[y, x.t()]] * me.size, shapes=shapes, pad=True)
-        whole = all_gather(x.sin())
+        whole = all_gather(x)
         twice = [all_gather(x if me.rank == 0 else part, sizes=sizes) for part in (x, y)]
-        part = reduce_scatter(twice[0].t() * (me.rank + 1), sizes, -1)
+        part = reduce_scatter(twice[0].t(), sizes, -1)
         # Only rank 0 sends, and it receives only an empty tensor.
         send = [[y[:0] if r == 0 else y] if me.rank == 0 else [] for r in range(me.size)]
         shapes = [[(sizes[0] if me.rank else 0, 3)]] + [[]] * (me.size - 1)
         lone = all_to_all(send, shapes=shapes, dtype=y.dtype, device=y.device)
         outputs = [t for theirs in flat + padded + lone for t in theirs] + [whole, part, *twice]
-        return [t * 2 for t in (outputs[::-1] if me.rank % 2 else outputs)]
+        return outputs[::-1] if me.rank % 2 else outputs
 
     def step(sizes):
         mine = torch.randn(2, sizes[me.rank], 3, device=me.device) + me.rank
         return list(mine), sizes[: me.size]
 
-    compare(function, map(step, [(2, 4, 5), (6, 7, 8), (9, 2, 4), (3, 3, 17)]), settled=2)
+    steps = map(step, [(2, 4, 5), (6, 7, 8), (9, 2, 4), (3, 3, 17)])
+    compare(function, steps, dynamic=None if me.size == 2 else True)

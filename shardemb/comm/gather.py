@@ -111,9 +111,8 @@ def _run(
         listed, name = torch.tensor(sizes, device="cpu"), uneven_ops.name_of(group.given)
         result = uneven_ops.gather_or_scatter(tensor, listed, dim, size, gather, name)
         return Pending(lambda: result) if async_op else result
-    start, start_adjoint = tensors.start_gather, tensors.start_scatter
-    if not gather:
-        start, start_adjoint = start_adjoint, start
+    starts = tensors.start_gather, tensors.start_scatter
+    start, start_adjoint = starts if gather else starts[::-1]
     finish = start(group, tensor, sizes, dim)
     if needs_grad:
         finish = with_gradient(

@@ -115,7 +115,7 @@ def _expect(group: Group, mine: Announcement, shapes: Sequence[Sequence[Shape]])
         raise ValueError(
             f"shapes must have a list for each of {group.size} ranks, not {len(shapes)}"
         )
-    if mine.dtype is None and sum(map(len, shapes)):
+    if mine.dtype is None and max(map(len, shapes)) > 0:
         problem = "all_to_all with shapes= needs dtype= on a rank that sends nothing"
         if torch.compiler.is_compiling():
             raise TypeError(problem)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+import numpy as np
 import torch
 
 Shape = Sequence[int]
@@ -22,14 +23,14 @@ class PackLayout:
 
     def __init__(self, shapes: Iterable[Shape], pad_to: PadTo = None) -> None:
         shapes = list(shapes)
-        if torch.compiler.is_compiling():
-            ndims, sizes = encode(shapes)
-            elements = sum([math.prod(shape) for shape in shapes])
+        compiling = torch.compiler.is_compiling()
+        ndims, sizes = encode(shapes) if compiling else _encode_checked(shapes)
+        if pad_to is not None:
+            self._set(ndims, sizes, (len(ndims), *_slot(ndims, sizes, pad_to)), True)
+        elif compiling:
+            self._set(ndims, sizes, (sum([math.prod(shape) for shape in shapes]),), False)
         else:
-            ndims, sizes = _encode_checked(shapes)
-            elements = int(sum(map(math.prod, shapes)))
-        padded_shape = None if pad_to is None else (len(shapes), *_slot(shapes, pad_to))
-        self._set(ndims, sizes, padded_shape or (elements,), pad_to is not None)
+            self._set(ndims, sizes, (int(sum(map(math.prod, shapes))),), False)
 
     def _set(
         self, ndims: list[int], sizes: list[int], buffer_shape: tuple[int, ...], padded: bool
@@ -72,7 +73,13 @@ class PackLayout:
 
 
 def layout_of(shards: Sequence[torch.Tensor], pad_to: PadTo = None) -> PackLayout:
-    return PackLayout([shard.shape for shard in shards], pad_to)
+    if pad_to is None or torch.compiler.is_compiling():
+        return PackLayout([shard.shape for shard in shards], pad_to)
+    ndims = list(map(torch.Tensor.dim, shards))
+    sizes = list(itertools.chain.from_iterable(map(torch.Tensor.size, shards)))
+    layout = object.__new__(PackLayout)
+    layout._set(ndims, sizes, (len(ndims), *_slot(ndims, sizes, pad_to)), True)
+    return layout
 
 
 def flat_layout(ndims: list[int], sizes: list[int], elements: int) -> PackLayout:
@@ -112,19 +119,16 @@ def _encode_checked(shapes: Sequence[Shape]) -> tuple[list[int], list[int]]:
         raise ValueError(f"shard {number} can't have the shape {tuple(shapes[number])}") from None
 
 
-def _slot(shapes: Sequence[Shape], pad_to: str | Shape) -> tuple[int, ...]:
+def _slot(ndims: list[int], sizes: list[int], pad_to: str | Shape) -> tuple[int, ...]:
     if isinstance(pad_to, str) and pad_to == "max":
-        if not shapes:
-            return 0, 0
-        _require_dimensions(shapes, len(shapes[0]), "shard 0")
-        return _largest(shapes)
+        return _largest(ndims, sizes, ndims[0], "shard 0") if ndims else (0, 0)
     if not isinstance(pad_to, (tuple, list)) or not all(
-        isinstance(size, (int, torch.SymInt)) and size >= 0 for size in pad_to
+        isinstance(size, (int, np.integer, torch.SymInt)) and size >= 0 for size in pad_to
     ):
         raise ValueError(f'pad_to must be None, "max" or a tuple of sizes, not {pad_to!r}')
-    _require_dimensions(shapes, len(pad_to), "pad_to")
-    for dim, largest in enumerate(_largest(shapes)):
+    for dim, largest in enumerate(_largest(ndims, sizes, len(pad_to), "pad_to") if ndims else ()):
         if largest > pad_to[dim]:
+            shapes = decode(ndims, sizes)
             number = next(i for i, shape in enumerate(shapes) if shape[dim] > pad_to[dim])
             raise ValueError(
                 f"pad_to={tuple(pad_to)} is too small for shard {number}, "
@@ -133,14 +137,12 @@ def _slot(shapes: Sequence[Shape], pad_to: str | Shape) -> tuple[int, ...]:
     return tuple(pad_to)
 
 
-def _largest(shapes: Sequence[Shape]) -> tuple[int, ...]:
-    return tuple([max(sizes) for sizes in zip(*shapes, strict=True)])
-
-
-def _require_dimensions(shapes: Sequence[Shape], count: int, source: str) -> None:
-    if set(map(len, shapes)) - {count}:
-        number = next(i for i, shape in enumerate(shapes) if len(shape) != count)
+def _largest(ndims: list[int], sizes: list[int], count: int, source: str) -> tuple[int, ...]:
+    """The largest size in each of `count` dimensions, which is how many `source` has."""
+    if ndims != [count] * len(ndims):
+        number = next(i for i, ndim in enumerate(ndims) if ndim != count)
         raise ValueError(
-            f"can't pad shard {number}: it is {len(shapes[number])}-D, but {source} has "
+            f"can't pad shard {number}: it is {ndims[number]}-D, but {source} has "
             f"{count} dimensions"
         )
+    return tuple([max(sizes[dim::count]) for dim in range(count)])
