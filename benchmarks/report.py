@@ -87,7 +87,8 @@ def plot(rows: Rows, folder: Path) -> None:
 def _time(timing: dict[str, float]) -> str:
     seconds = timing["seconds"]
     value, unit = (seconds * 1e6, "µs") if seconds < 1e-3 else (seconds * 1e3, "ms")
-    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit} ±{timing['spread'] / 2:.0%}"
+    digits = 0 if value >= 100 else 1 if value >= 10 else 2
+    return f"{value:.{digits}f} {unit} ±{timing['spread'] / 2:.0%}"
 
 
 def _verdict(variants: Rows) -> str:

@@ -1,0 +1,145 @@
+"""Steps on several ranks, against TorchRec and DTensor in the same layout."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from contenders import EPS, LR, Ours, Unavailable, import_fbgemm, lengths_of
+from harness import OURS, Bench
+from torch.distributed.optim import _apply_optimizer_in_backward
+from workloads import SKEWS, WORKLOADS, Workload, alike
+
+import shardemb
+
+RANKS = 2
+# By how much the rows shrink so that the contenders fit, and the target.
+CASES = {"onehot": (2, 2), "multihot": (4, 2), "narrow": (1, 2), "tiny": (1, 3)}
+
+
+class TorchRec:
+    """Its fused kernel, which updates in backward, under a plan that places shards as ours are."""
+
+    def __init__(self, ours: Ours, layout: str) -> None:
+        import_fbgemm()
+        try:
+            import torchrec
+            from torchrec.distributed import sharding_plan
+            from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+        except ImportError as error:
+            raise Unavailable(str(error)) from None
+        workload, size = ours.workload, dist.get_world_size()
+        self.workload, self.device, self.keyed = workload, ours.device, torchrec.KeyedJaggedTensor
+        configs = [
+            torchrec.EmbeddingBagConfig(rows, workload.width, name, feature_names=[name])
+            for name, rows in zip(workload.names, workload.rows, strict=True)
+        ]
+        tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+        _apply_optimizer_in_backward(
+            torchrec.optim.RowWiseAdagrad, tables.parameters(), {"lr": LR, "eps": EPS}
+        )
+        choose = {
+            "table": lambda n: sharding_plan.table_wise(n % size, compute_kernel="fused"),
+            "column": lambda n: sharding_plan.column_wise(
+                list(range(size)), compute_kernel="fused"
+            ),
+            "row": lambda n: sharding_plan.row_wise(compute_kernel="fused"),
+        }[layout]
+        sharder = EmbeddingBagCollectionSharder()
+        choices = {name: choose(number) for number, name in enumerate(workload.names)}
+        plan = sharding_plan.construct_module_sharding_plan(
+            tables, choices, sharder, size, size, self.device.type
+        )
+        self.module = torchrec.distributed.DistributedModelParallel(
+            torch.nn.ModuleDict({"tables": tables}),
+            device=self.device,
+            plan=torchrec.distributed.types.ShardingPlan({"tables": plan}),
+            sharders=[sharder],
+            init_data_parallel=False,
+        ).module["tables"]
+        for name in workload.names:
+            whole = ours.module.full_weight(name).detach()
+            for shard in self.module.state_dict()[f"embedding_bags.{name}.weight"].local_shards():
+                (top, left), (rows, columns) = shard.metadata.shard_offsets, shard.tensor.shape
+                shard.tensor.detach().copy_(whole[top : top + rows, left : left + columns])
+
+    def load(self, batches: Any, gradient: torch.Tensor) -> None:
+        names, lengths = self.workload.names, lengths_of(self.workload, self.device)
+        self.batches = [self.keyed(names, torch.cat(ids), lengths=lengths) for ids in batches]
+        self.gradient = gradient
+
+    def forward(self, turn: int) -> torch.Tensor:
+        return self.module(self.batches[turn % len(self.batches)]).wait().values()
+
+    def step(self, turn: int) -> None:
+        self.forward(turn).backward(self.gradient)
+
+
+def run(bench: Bench) -> None:
+    for name, (fewer, target) in CASES.items():
+        for layout in ("table", "column", "row"):
+            title = f"{dist.get_world_size()} ranks, row-wise Adagrad step {name} by {layout}"
+            if bench.wants(title):
+                workload = WORKLOADS[name].shrunk(*((1000, 64) if bench.quick else (fewer,)))
+                against_torchrec(bench, title, workload, layout, target)
+    against_dtensor(bench)
+
+
+def against_torchrec(
+    bench: Bench, name: str, workload: Workload, layout: str, target: float
+) -> None:
+    ours = Ours(workload, "row-wise Adagrad", bench.device, layout)
+    players: dict[str, Any] = {OURS: ours}
+    absent = {}
+    try:
+        players["TorchRec"] = TorchRec(ours, layout)
+    except Unavailable as reason:
+        absent["TorchRec"] = str(reason)
+    gradient = torch.randn(workload.batch, len(workload.rows) * workload.width, device=bench.device)
+    for number, (variant, skew) in enumerate(SKEWS.items()):
+        batches = workload.draw(skew, bench.device, seed=bench.rank)
+        for player in players.values():
+            player.load(batches, gradient)
+            # By column TorchRec keeps a state for each shard, so its update is another one.
+            if number == 0 and layout != "column":
+                player.step(0)
+        outputs = [player.forward(0).detach() for player in players.values()] if number == 0 else []
+        for theirs in outputs[1:]:
+            torch.testing.assert_close(outputs[0], theirs, rtol=1e-4, atol=1e-4)
+        steps = {who: player.step for who, player in players.items()}
+        moved = 3 * workload.row_bytes + 2 * workload.output_bytes
+        bench.compare(name, steps | absent, variant=variant, target=target, bytes_moved=moved)
+
+
+def against_dtensor(bench: Bench) -> None:
+    """DTensor has neither bags nor sparse gradients, so this is an unpooled lookup with SGD."""
+    from torch.distributed.tensor import Shard, init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    size = dist.get_world_size()
+    name, workload = f"{size} ranks, unpooled SGD step by column", alike(1, 1_000_000, 64, 4096, 4)
+    if not bench.wants(name):
+        return
+    workload = workload.shrunk(1000, 64) if bench.quick else workload
+    torch.manual_seed(0)
+    stock = torch.nn.Embedding(workload.rows[0], workload.width, device=bench.device)
+    ours = shardemb.parallelize(copy.deepcopy(stock), "column", grad_reduction="sum")
+    style = ColwiseParallel(input_layouts=Shard(0), output_layouts=Shard(0))
+    theirs = parallelize_module(stock, init_device_mesh(bench.device.type, (size,)), style)
+    batches = workload.draw(0.0, bench.device, seed=bench.rank)
+    gradient = torch.randn(len(batches[0][0]), workload.width, device=bench.device)
+
+    def stepper(module: torch.nn.Module, kind: Any) -> Any:
+        optimizer = kind(module.parameters(), LR)
+
+        def step(turn: int) -> None:
+            module(batches[turn % len(batches)][0]).backward(gradient)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step(0)
+        return step
+
+    steps = {OURS: stepper(ours, shardemb.optim.SGD), "DTensor": stepper(theirs, torch.optim.SGD)}
+    torch.testing.assert_close(ours.shard.detach(), theirs.weight.to_local().detach())
+    bench.compare(name, steps, bytes_moved=5 * workload.row_bytes)
