@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.distributed as dist
+from strict import Strict, Violation, compare_logs
 from support import backends, kernels_of
 
 from shardemb import _C
@@ -103,8 +104,9 @@ def _serve(rank, connection):
                     rank=rank,
                 )
                 joined = store
-            _run(rank, size, *job)
-            connection.send(None)
+            with Strict(_device(job[2], rank)).enforced() as strict:
+                _run(rank, size, *job)
+            connection.send(strict.log)
         except BaseException:
             connection.send(traceback.format_exc())
 
@@ -129,7 +131,7 @@ class _Pool:
         waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._workers[:size])}
         for pipe in waiting:
             pipe.send((size, f"{self._folder.name}/{self._groups}", job))
-        failures = []
+        failures, logs = [], [None] * size
         while waiting:
             # After one rank fails, the others may wait for it for ever.
             ready = multiprocessing.connection.wait(waiting, 1 if failures else TIMEOUT_SECONDS)
@@ -139,14 +141,21 @@ class _Pool:
             for pipe in ready:
                 rank = waiting.pop(pipe)
                 try:
-                    failure = pipe.recv()
+                    logs[rank] = pipe.recv()
                 except (EOFError, ConnectionError):
-                    failure = "the process died"
-                if failure:
-                    failures.append(f"rank {rank}: {failure}")
+                    logs[rank] = "the process died"
+                if isinstance(logs[rank], str):
+                    failures.append(f"rank {rank}: {logs[rank]}")
         if failures:
-            self.stop()
+            # Ranks that all answered are idle, and need only a new process group.
+            self._group = None
+            if waiting or "the process died" in logs:
+                self.stop()
             pytest.fail("\n".join(failures), pytrace=False)
+        try:
+            compare_logs(logs)
+        except Violation as violation:
+            pytest.fail(str(violation), pytrace=False)
 
     def stop(self):
         for process, _ in self._workers:

@@ -85,7 +85,7 @@ def _plan(arguments: argparse.Namespace) -> str:
     if arguments.output:
         plan.save(arguments.output)
     if arguments.picture:
-        from .picture import draw
+        from shardemb.cli.picture import draw
 
         draw(plan, arguments.picture, memory)
     encoding = sys.stdout.encoding or "utf-8"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -26,6 +27,12 @@ class Transfer:
             work.wait()
             self._sent = None
         return self._received
+
+    def __del__(self) -> None:
+        # A result may be dropped unread, but not while it is in flight. If the exchange failed, the
+        # next collective will say so.
+        with contextlib.suppress(RuntimeError):
+            self.wait()
 
 
 class Group:

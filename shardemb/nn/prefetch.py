@@ -54,12 +54,6 @@ class SentAhead:
                     tensor.record_stream(main)
         return request
 
-    def __del__(self) -> None:
-        # A batch may be dropped unused, but its buffers may not be while they are in flight.
-        request = vars(self).get("request")
-        if request is not None and request.transfer is not None:
-            request.transfer.wait()
-
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
