@@ -49,6 +49,21 @@ def test_the_callers_buffers_may_be_reused_before_the_step():
     assert bag.shard.flatten().tolist() == [0, -1, -4, -9]
 
 
+@pytest.mark.parametrize("through", ["torch", "a view", "numpy"])
+def test_a_large_gradient_may_be_overwritten_before_the_step(through):
+    table = zeros(3, 512)
+    optimizer = shardemb.optim.SGD(table.parameters(), lr=1.0)
+    gradient = torch.ones(1024, 512)
+    alias = (
+        gradient.numpy() if through == "numpy" else gradient[:] if through != "torch" else gradient
+    )
+    for row in range(3):
+        table(torch.full((1024,), row)).backward(gradient)
+        alias += 1
+    optimizer.step()
+    assert table.shard[:, 0].tolist() == [-1024, -2048, -3072] and (gradient == 4).all()
+
+
 def test_stock_code_that_would_read_a_compact_gradient_raises_and_names_ours():
     table = zeros()
     ours = shardemb.optim.SGD(table.parameters(), lr=1.0)

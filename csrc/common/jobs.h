@@ -17,6 +17,11 @@ struct EitherArray {
   SHARDEMB_INLINE Wide operator[](int64_t i) const {
     return wide ? static_cast<const Wide*>(data)[i] : static_cast<const Narrow*>(data)[i];
   }
+  // Calls body(pointer to element `at`), so that a loop in it needn't ask for the size each time.
+  template <class Body>
+  auto with_pointer(int64_t at, const Body& body) const {
+    return wide ? body(static_cast<Wide*>(data) + at) : body(static_cast<Narrow*>(data) + at);
+  }
   SHARDEMB_INLINE void set(int64_t i, Wide value) const {
     if (wide) {
       static_cast<Wide*>(data)[i] = value;

@@ -37,11 +37,9 @@ bool stage_offsets(const BucketJob& job, int32_t* out) {
   }
   valid &= job.bound_is_valid(1);
   const int64_t first = job.first_bag + (job.form != OffsetForm::Ends);
-  const auto rebase = [&](auto* given) {
-    return rebase_offsets(given + first, inner, origin, out ? out + 1 : nullptr);
-  };
-  return valid && (job.offsets.wide ? rebase(static_cast<const int64_t*>(job.offsets.data))
-                                    : rebase(static_cast<const int32_t*>(job.offsets.data)));
+  return valid && job.offsets.with_pointer(first, [&](const auto* given) {
+    return rebase_offsets(given, inner, origin, out ? out + 1 : nullptr);
+  });
 }
 
 template <class Id, class Staged>
@@ -61,15 +59,11 @@ bool stage_whole(const BucketJob& job, const Staging& staging) {
   if (job.weights) {
     for (int32_t i = begin; i < end; ++i) staging.weights.set(job.first_slot + i, job.weight(i));
   }
-  const auto copy = [&](auto* ids) {
-    const int64_t slot = job.first_slot + begin;
-    return staging.ids.wide ? copy_ids(ids + begin, end - begin, job.rows,
-                                       static_cast<int64_t*>(staging.ids.data) + slot)
-                            : copy_ids(ids + begin, end - begin, job.rows,
-                                       static_cast<int32_t*>(staging.ids.data) + slot);
-  };
-  return job.ids.wide ? copy(static_cast<const int64_t*>(job.ids.data))
-                      : copy(static_cast<const int32_t*>(job.ids.data));
+  return job.ids.with_pointer(begin, [&](const auto* ids) {
+    return staging.ids.with_pointer(job.first_slot + begin, [&](auto* out) {
+      return copy_ids(ids, end - begin, job.rows, out);
+    });
+  });
 }
 
 bool stage_blocks(const BucketJob job, const Staging staging) {

@@ -1,13 +1,15 @@
 // What becomes of a touched row's summed gradient.
 #pragma once
 
+#include <limits>
+
 #include "common/random.h"
 #include "common/rules.h"
 #include "cpu/vec.h"
 
 namespace shardemb::SHARDEMB_ISA {
 
-template <class T>
+template <class T, int Vectors>
 class RowEnding {
   using S = Sum<T>;
   using V = Vec<S>;
@@ -32,17 +34,17 @@ class RowEnding {
 
   SHARDEMB_INLINE void prefetch_row(int64_t row) const {
     if (ending_ < Ending::Add && rule_.weight_decay == 0) return;
-    prefetch(values_ + row * width_, width_ * sizeof(T));
+    prefetch_values<Vectors>(values_ + row * width_, width_);
     if (ending_ == Ending::RowwiseAdagrad) return __builtin_prefetch(first_ + row);
-    if (first_) prefetch(first_ + row * width_, width_ * sizeof(S));
-    if (second_) prefetch(second_ + row * width_, width_ * sizeof(S));
+    if (first_) prefetch_values<Vectors>(first_ + row * width_, width_);
+    if (second_) prefetch_values<Vectors>(second_ + row * width_, width_);
   }
 
   // `sum` is the row's sum in whole registers, with zeros past its width. It is overwritten.
   SHARDEMB_INLINE void operator()(int64_t row, int64_t slot, V* sum) const {
     T* const values = values_ + row * width_;
     const auto each = [&](const auto& body) SHARDEMB_INLINE_LAMBDA {
-      for_each_vector<S>(width_, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
+      for_each_vector<S, Vectors>(width_, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
         body(at, count, sum[static_cast<uint64_t>(at) / V::kLanes]);
       });
     };
@@ -74,7 +76,7 @@ class RowEnding {
           store(static_cast<S*>(shard_.out_values) + slot * width_ + at, g, count);
         });
       case Ending::Norms:
-        static_cast<S*>(shard_.out_values)[slot] = power_ == 2 ? squares() : norm(sum);
+        static_cast<S*>(shard_.out_values)[slot] = power_ == 2 ? squares() : norm(each);
         return;
       case Ending::Add:
         return each([&](int64_t at, int count, V g) SHARDEMB_INLINE_LAMBDA {
@@ -122,12 +124,25 @@ class RowEnding {
     return value;
   }
 
-  S norm(const V* sum) const {
+  template <class Each>
+  SHARDEMB_INLINE S norm(const Each& each) const {
     S total = 0;
-    for (int64_t at = 0; at < width_; ++at) {
-      const S term = norm_term<S>(sum[at / V::kLanes].lanes[at % V::kLanes], power_);
-      total = norm_join(total, term, power_);
+    each([&](int64_t, int, V g) SHARDEMB_INLINE_LAMBDA { total = fold(total, g, power_); });
+    return total;
+  }
+
+  __attribute__((noinline)) static S fold(S total, V gradients, S power) {
+    if (power == static_cast<S>(INFINITY)) {
+      // As integers, magnitudes keep their order and a NaN is the largest, so this vectorises.
+      using Bits = std::conditional_t<sizeof(S) == 4, int32_t, int64_t>;
+      Bits largest = bit_cast<Bits>(total);
+      for (const Bits bits : bit_cast<std::array<Bits, V::kLanes>>(gradients)) {
+        largest = larger(largest, bits & std::numeric_limits<Bits>::max());
+      }
+      return bit_cast<S>(largest);
     }
+    for (int lane = 0; lane < V::kLanes; ++lane)
+      total += norm_term<S>(gradients.lanes[lane], power);
     return total;
   }
 

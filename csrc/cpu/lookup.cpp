@@ -1,4 +1,6 @@
-// Gather-reduce. A bag's sum stays in registers, so a wide row is done in strips of columns.
+// Gather-reduce. A bag's sum stays in registers, so a wide row is done in strips of columns. Ids
+// are first turned into addresses, a block of bags at a time: the fewer instructions the loop over
+// rows has, the more rows the processor keeps in flight.
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
 #include "cpu/vec.h"
@@ -7,79 +9,155 @@ namespace shardemb::SHARDEMB_ISA {
 namespace {
 
 constexpr int kStripVectors = 8;
+constexpr int32_t kBlockBags = 256;
 
-// Only the last of the strip's `Vectors` registers may be partly used.
-template <class T, int Vectors>
-void lookup_strip(const LookupJob job, int32_t first, int32_t last, int32_t column, int32_t width) {
-  using S = Sum<T>;
-  constexpr int kLanes = Vec<S>::kLanes;
-  const Bags& bags = job.bags;
-  const T* const values = static_cast<const T*>(job.shard.values) + column;
-  const int64_t stride = job.shard.width;
-  const int tail = width - (Vectors - 1) * kLanes;
-  const int64_t distance = prefetch_distance(width * sizeof(T));
-  const int32_t stop = bags.bound(last);
-  const auto row_at = [&](int64_t i) SHARDEMB_INLINE_LAMBDA {
-    return job.shard.row_of(bags.ids[i], bags.padding);
+// Read in place of the row of an id that is skipped.
+alignas(64) constexpr char kZeros[kStripVectors * kVectorBytes] = {};
+
+template <class T>
+struct Block {
+  int32_t first_bag, bags;
+  int32_t first_id;
+  int32_t bounds[kBlockBags + 1];  // from first_id, and never falling
+  const T** rows;                  // for each id, and for `distance` more
+  Sum<T>* weights;
+  int32_t column, width;  // of the strip
+  int32_t distance;
+};
+
+template <class T>
+void find_bounds(const Bags& bags, Block<T>& block) {
+  block.first_id = bags.bound(block.first_bag);
+  const auto fill = [&](const auto* offsets) {
+    int32_t fell = 0;
+    for (int32_t bag = 0; bag <= block.bags; ++bag) {
+      using Offset = std::decay_t<decltype(*offsets)>;
+      const Offset bound = clamped<Offset>(offsets[bag], block.first_id, bags.id_count);
+      block.bounds[bag] = static_cast<int32_t>(bound) - block.first_id;
+    }
+    for (int32_t bag = 0; bag < block.bags; ++bag)
+      fell |= block.bounds[bag + 1] < block.bounds[bag];
+    for (int32_t bag = 0; fell && bag < block.bags; ++bag) {
+      block.bounds[bag + 1] = larger(block.bounds[bag + 1], block.bounds[bag]);
+    }
   };
-
-  int32_t end = bags.bound(first);
-  for (int32_t bag = first; bag < last; ++bag) {
-    const int32_t begin = end;
-    end = bags.bound(bag + 1);
-    Vec<S> sum[Vectors] = {};
-    for (int32_t i = begin; i < end; ++i) {
-      if (i + distance < stop) prefetch(values + row_at(i + distance) * stride, width * sizeof(T));
-      const uint32_t row = row_at(i);
-      if (row == job.shard.rows) continue;
-      const T* from = values + row * stride;
-      const S weight = bags.weights ? static_cast<S>(bags.weights[i]) : 1;
-#pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) {
-        sum[v] = sum[v] + load<S>(from + v * kLanes, v + 1 < Vectors ? kLanes : tail) * weight;
-      }
-    }
-    if (bags.mean) {
-      const S divisor = static_cast<S>(bags.divisor(begin, end));
-#pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) sum[v] = sum[v] / divisor;
-    }
-    with_float_type(job.out.dtype, [&](auto type) SHARDEMB_INLINE_LAMBDA {
-      auto* to = static_cast<decltype(type)*>(job.out.data) + bag * job.out.stride + column;
-#pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) {
-        store(to + v * kLanes, sum[v], v + 1 < Vectors ? kLanes : tail);
-      }
-    });
-  }
+  if (bags.offsets) return bags.offsets.with_pointer(block.first_bag, fill);
+  for (int32_t bag = 0; bag <= block.bags; ++bag) block.bounds[bag] = bag;
 }
 
 template <class T>
-void lookup_bags(const LookupJob& job, int64_t first, int64_t last) {
+void find_rows(const LookupJob& job, Block<T>& block) {
+  const Shard shard = job.shard;
+  const int64_t padding = job.bags.padding, count = block.bounds[block.bags];
+  const int64_t known =
+      smaller<int64_t>(count + block.distance, job.bags.id_count - block.first_id);
+  const T* const values = static_cast<const T*>(shard.values) + block.column;
+  const T* const zeros = reinterpret_cast<const T*>(kZeros);
+  const T** const rows = block.rows = scratch<const T*, Shard>(count + block.distance);
+  job.bags.ids.with_pointer(block.first_id, [&](const auto* ids) {
+    for (int64_t i = 0; i < known; ++i) {
+      const uint64_t row = shard.row_of(ids[i], padding);
+      rows[i] = row == shard.rows ? zeros : values + row * static_cast<uint32_t>(shard.width);
+    }
+  });
+  std::fill(rows + known, rows + count + block.distance, zeros);
+  if (!job.bags.weights) return;
+  block.weights = scratch<Sum<T>, Reals>(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const auto weight = static_cast<Sum<T>>(job.bags.weights[block.first_id + i]);
+    block.weights[i] = rows[i] == zeros ? 0 : weight;
+  }
+}
+
+// Only the last of the `Vectors` registers may be partly used. A `Plain` job has no weights, takes
+// no mean, and writes the table's dtype.
+template <class T, int Vectors, bool Plain>
+void sum_bags(const LookupJob& job, const Block<T>& block) {
+  using S = Sum<T>;
+  constexpr int kLanes = Vec<S>::kLanes, kLines = (Vectors * kLanes * sizeof(T) + 63) / 64;
+  const int tail = block.width - (Vectors - 1) * kLanes;
+  const int64_t last_byte = block.width * sizeof(T) - 1, stride = job.out.stride;
+  const bool ragged = (reinterpret_cast<uintptr_t>(job.shard.values) | block.column * sizeof(T) |
+                       job.shard.width * sizeof(T)) %
+                      64;
+  const T* const* const rows = block.rows;
+  const T* const* const ahead = rows + block.distance;
+  void* const out = job.out.data;
+  int64_t at = block.first_bag * stride + block.column;
+
+  for (int64_t bag = 0, bags = block.bags, i = 0; bag < bags; ++bag, at += stride) {
+    Vec<S> sum[Vectors] = {};
+    for (const int64_t end = block.bounds[bag + 1]; i < end; ++i) {
+      const char* const coming = reinterpret_cast<const char*>(ahead[i]);
+#pragma GCC unroll 8
+      for (int line = 0; line < kLines; ++line) __builtin_prefetch(coming + 64 * line);
+      if (ragged) __builtin_prefetch(coming + last_byte);
+      const S weight = !Plain && block.weights ? block.weights[i] : 1;
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) {
+        const Vec<S> term = load<S>(rows[i] + v * kLanes, v + 1 < Vectors ? kLanes : tail);
+        sum[v] = sum[v] + (Plain ? term : term * weight);
+      }
+    }
+    if (!Plain && job.bags.mean) {
+      const int32_t* const bounds = block.bounds + bag;
+      const int32_t count =
+          job.bags.divisor(block.first_id + bounds[0], block.first_id + bounds[1]);
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) sum[v] = sum[v] / static_cast<S>(count);
+    }
+    const auto write = [&](auto type) SHARDEMB_INLINE_LAMBDA {
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) {
+        store(static_cast<decltype(type)*>(out) + at + v * kLanes, sum[v],
+              v + 1 < Vectors ? kLanes : tail);
+      }
+    };
+    Plain ? write(T{}) : with_float_type(job.out.dtype, write);
+  }
+}
+
+template <class T, bool Plain, int... Index>
+constexpr auto strip_kernels(std::integer_sequence<int, Index...>) {
+  return std::array{sum_bags<T, Index + 1, Plain>...};
+}
+
+template <class T>
+void lookup_bags(const LookupJob& job, DType dtype, int64_t first, int64_t last) {
   constexpr int kLanes = Vec<Sum<T>>::kLanes;
-  static constexpr decltype(&lookup_strip<T, 1>) kStrips[kStripVectors] = {
-      lookup_strip<T, 1>, lookup_strip<T, 2>, lookup_strip<T, 3>, lookup_strip<T, 4>,
-      lookup_strip<T, 5>, lookup_strip<T, 6>, lookup_strip<T, 7>, lookup_strip<T, 8>};
+  constexpr auto kEach = std::make_integer_sequence<int, kStripVectors>();
+  static constexpr std::array kKernels{strip_kernels<T, false>(kEach),
+                                       strip_kernels<T, true>(kEach)};
+  const bool plain = !job.bags.weights && !job.bags.mean && job.out.dtype == dtype;
   // Equal strips: a narrow last one would pay a whole pass over the ids for a few columns.
   const int64_t vectors = ceil_div(job.shard.width, kLanes);
   const auto strip =
       static_cast<int32_t>(ceil_div(vectors, ceil_div(vectors, kStripVectors)) * kLanes);
-  for (int32_t column = 0; column < job.shard.width; column += strip) {
-    const int32_t width = smaller(strip, job.shard.width - column);
-    kStrips[(width - 1) / kLanes](job, static_cast<int32_t>(first), static_cast<int32_t>(last),
-                                  column, width);
+  Block<T> block;
+  block.weights = nullptr;
+  for (block.column = 0; block.column < job.shard.width; block.column += strip) {
+    block.width = smaller(strip, job.shard.width - block.column);
+    block.distance = prefetch_distance(block.width * sizeof(T));
+    for (int64_t bag = first; bag < last; bag += kBlockBags) {
+      block.first_bag = static_cast<int32_t>(bag);
+      block.bags = static_cast<int32_t>(smaller<int64_t>(kBlockBags, last - bag));
+      find_bounds(job.bags, block);
+      find_rows(job, block);
+      kKernels[plain][(block.width - 1) / kLanes](job, block);
+    }
   }
 }
 
 }  // namespace
 
 void lookup(Context&, DType dtype, const std::vector<LookupJob>& jobs) {
-  with_float_type(dtype, [&](auto type) {
-    const auto measure = [](const LookupJob& job) {
-      const int64_t row_bytes = larger<int64_t>(job.shard.width * sizeof(type), 64);
-      return Extent{job.bags.size, (int64_t{job.bags.id_count} + job.bags.size) * row_bytes};
-    };
-    run_pieces(jobs, measure, lookup_bags<decltype(type)>);
+  const auto measure = [&](const LookupJob& job) {
+    const int64_t row_bytes = larger<int64_t>(job.shard.width * size_of(dtype), 64);
+    return Extent{job.bags.size, (int64_t{job.bags.id_count} + job.bags.size) * row_bytes};
+  };
+  run_pieces(jobs, measure, [&](const LookupJob& job, int64_t first, int64_t last) {
+    with_float_type(dtype,
+                    [&](auto type) { lookup_bags<decltype(type)>(job, dtype, first, last); });
   });
 }
 

@@ -16,11 +16,12 @@ class ShardReducer {
   using V = Vec<S>;
 
  public:
-  ShardReducer(const ReduceShard& shard, const GradientJob* jobs, const ReduceOptions& options,
-               int threads)
+  ShardReducer(DType dtype, const ReduceShard& shard, const GradientJob* jobs,
+               const ReduceOptions& options, int threads)
       : shard_(shard),
         options_(options),
         threads_(threads),
+        table_type_(dtype),
         gradient_type_(jobs->gradient.dtype),
         width_(shard.shard.width),
         vectors_(ceil_div(width_, V::kLanes)),
@@ -52,14 +53,33 @@ class ShardReducer {
     return i % kChunk == 0 && i + kChunk <= sorted_.size && row(i) == row(i + kChunk - 1);
   }
 
-  template <bool First>
+  // `Vectors` is as in for_each_vector. Where it is known, the gradients have the table's type.
+  template <int Vectors, class Body>
+  SHARDEMB_INLINE void with_gradient(const void* row, const Body& body) const {
+    if constexpr (Vectors > 0) return body(static_cast<const T*>(row));
+    with_float_type(gradient_type_, [&](auto type) SHARDEMB_INLINE_LAMBDA {
+      body(static_cast<const decltype(type)*>(row));
+    });
+  }
+
+  template <int Vectors, class Body>
+  SHARDEMB_INLINE void for_each_sum(V* sum, const Body& body) const {
+    for_each_vector<S, Vectors>(width_, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
+      body(at, count, sum[static_cast<uint64_t>(at) / V::kLanes]);
+    });
+  }
+
+  template <int Vectors>
+  SHARDEMB_INLINE void clear(V* sum) const {
+    for_each_sum<Vectors>(sum, [](int64_t, int, V& to) SHARDEMB_INLINE_LAMBDA { to = V{}; });
+  }
+
+  template <int Vectors>
   SHARDEMB_INLINE void add(int64_t i, V* sum) const {
     const Source<S> from = source(i);
-    with_float_type(gradient_type_, [&](auto type) SHARDEMB_INLINE_LAMBDA {
-      for_each_vector<S>(width_, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
-        const V term = load<S>(static_cast<const decltype(type)*>(from.gradient) + at, count);
-        V& to = sum[static_cast<uint64_t>(at) / V::kLanes];
-        to = First ? term * from.factor : to + term * from.factor;
+    with_gradient<Vectors>(from.gradient, [&](const auto* gradient) SHARDEMB_INLINE_LAMBDA {
+      for_each_sum<Vectors>(sum, [&](int64_t at, int count, V& to) SHARDEMB_INLINE_LAMBDA {
+        to = to + load<S>(gradient + at, count) * from.factor;
       });
     });
   }
@@ -74,36 +94,55 @@ class ShardReducer {
     first_slots_[chunk + 1] = starts;
     if (!starts_uniform_chunk(begin)) return;
     V* const sum = partials_ + chunk * vectors_;
-    add<true>(begin, sum);
-    for (int64_t i = begin + 1; i < end; ++i) add<false>(i, sum);
+    clear<0>(sum);
+    for (int64_t i = begin; i < end; ++i) add<0>(i, sum);
   }
 
+  // Rows of the common sizes are summed and ended without leaving the registers.
   void finish(int64_t first_chunk, int64_t last_chunk) const {
+    if constexpr (!std::is_same_v<T, double>) {
+      switch (gradient_type_ == table_type_ ? vectors_ : 0) {
+        case 1:
+          return finish_rows<1>(first_chunk, last_chunk);
+        case 2:
+          return finish_rows<2>(first_chunk, last_chunk);
+        case 4:
+          return finish_rows<4>(first_chunk, last_chunk);
+        case 8:
+          return finish_rows<8>(first_chunk, last_chunk);
+      }
+    }
+    finish_rows<0>(first_chunk, last_chunk);
+  }
+
+  template <int Vectors>
+  __attribute__((noinline)) void finish_rows(int64_t first_chunk, int64_t last_chunk) const {
     // A local copy stays in registers, since no store to a row can change it.
     const ShardReducer self = *this;
-    const RowEnding<T> ending(shard_, options_);
-    V* const sum = scratch<V, struct RowSum>(vectors_);
+    const RowEnding<T, Vectors> ending(shard_, options_);
+    V registers[Vectors ? Vectors : 1];
+    V* const sum = Vectors ? registers : scratch<V, struct RowSum>(vectors_);
     const int64_t size = sorted_.size, end = smaller(last_chunk * kChunk, size);
-    const int64_t gradient_bytes = width_ * size_of(gradient_type_);
-    const int64_t distance = prefetch_distance(ending.bytes_touched() + gradient_bytes);
+    const int64_t distance = prefetch_distance(ending.bytes_touched());
     int64_t i = first_chunk * kChunk, slot = first_slots_[first_chunk];
     while (i > 0 && i < end && row(i) == row(i - 1)) ++i;
     while (i < end) {
-      const int64_t start = i;
       const uint32_t current = self.row(i);
+      self.template clear<Vectors>(sum);
       do {
-        if (const int64_t ahead = i + distance; ahead < size) {
-          ending.prefetch_row(self.row(ahead));
-          prefetch(self.source(ahead).gradient, gradient_bytes);
-        }
+        const int64_t ahead = smaller(i + distance, size - 1);
+        ending.prefetch_row(self.row(ahead));
+        self.template with_gradient<Vectors>(self.source(ahead).gradient,
+                                             [&](const auto* gradient) SHARDEMB_INLINE_LAMBDA {
+                                               prefetch_values<Vectors>(gradient, self.width_);
+                                             });
         if (__builtin_expect(self.starts_uniform_chunk(i), 0)) {
           const V* partial = partials_ + i / kChunk * vectors_;
-          for (int64_t v = 0; v < vectors_; ++v) sum[v] = (i == start ? V{} : sum[v]) + partial[v];
+          self.template for_each_sum<Vectors>(
+              sum, [&](int64_t, int, V& to) SHARDEMB_INLINE_LAMBDA { to = to + *partial++; });
           i += kChunk;
-        } else if (i == start) {
-          self.template add<true>(i++, sum);
         } else {
-          self.template add<false>(i++, sum);
+          self.template add<Vectors>(i++, sum);
         }
       } while (i < size && self.row(i) == current);
       ending(current, slot++, sum);
@@ -113,7 +152,7 @@ class ShardReducer {
   const ReduceShard& shard_;
   const ReduceOptions& options_;
   const int threads_;
-  const DType gradient_type_;
+  const DType table_type_, gradient_type_;
   const int64_t width_, vectors_;
   const Sorted<S> sorted_;
   const int64_t chunks_;
@@ -131,7 +170,7 @@ void reduce(Context&, DType dtype, const std::vector<ReduceShard>& shards,
   };
   const auto run = [&](const ReduceShard* shard, int threads) {
     with_float_type(dtype, [&](auto type) {
-      ShardReducer<decltype(type)>(*shard, &jobs[shard->first_job], options, threads).run();
+      ShardReducer<decltype(type)>(dtype, *shard, &jobs[shard->first_job], options, threads).run();
     });
   };
   std::vector<const ReduceShard*> queue;

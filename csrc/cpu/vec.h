@@ -153,10 +153,16 @@ SHARDEMB_INLINE void store(T* to, Vec<S> value, int count = Vec<S>::kLanes) {
   }
 }
 
-// Calls body(column, count) for each register's worth of a row.
-template <class S, class Body>
+// Calls body(column, count) for each register's worth of a row. `Vectors` is how many there
+// are, or 0 where that isn't known at compile time.
+template <class S, int Vectors = 0, class Body>
 SHARDEMB_INLINE void for_each_vector(int64_t width, const Body& body) {
   constexpr int kLanes = Vec<S>::kLanes;
+  if constexpr (Vectors > 0) {
+#pragma GCC unroll 8
+    for (int v = 0; v + 1 < Vectors; ++v) body(v * kLanes, kLanes);
+    return body((Vectors - 1) * kLanes, static_cast<int>(width) - (Vectors - 1) * kLanes);
+  }
   int64_t column = 0;
   for (; column + kLanes <= width; column += kLanes) body(column, kLanes);
   if (column < width) body(column, static_cast<int>(width - column));
@@ -164,14 +170,26 @@ SHARDEMB_INLINE void for_each_vector(int64_t width, const Body& body) {
 
 SHARDEMB_INLINE void prefetch(const void* from, int64_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(from);
-  for (uintptr_t line = first & ~uintptr_t{63}; line < first + bytes; line += 64) {
+  uintptr_t line = first & ~uintptr_t{63};
+  do {
     __builtin_prefetch(reinterpret_cast<const void*>(line));
-  }
+    asm volatile("");  // GCC deletes a loop that does nothing but prefetch
+  } while ((line += 64) < first + bytes);
+}
+
+// A row of `width` values that fills `Vectors` registers, as in for_each_vector.
+template <int Vectors, class T>
+SHARDEMB_INLINE void prefetch_values(const T* from, int64_t width) {
+  if constexpr (Vectors == 0) return prefetch(from, width * sizeof(T));
+  constexpr int kLines = (Vectors * Vec<Sum<T>>::kLanes * sizeof(T) + 63) / 64;
+#pragma GCC unroll 8
+  for (int line = 0; line < kLines; ++line) __builtin_prefetch(from + line * (64 / sizeof(T)));
+  if (width * sizeof(T) % 64) __builtin_prefetch(from + width - 1);
 }
 
 // How many rows ahead to prefetch, so that about as many lines are in flight at any width.
 SHARDEMB_INLINE int prefetch_distance(int64_t row_bytes) {
-  return static_cast<int>(clamped<int64_t>(128 / ceil_div(row_bytes, 64), 2, 64));
+  return static_cast<int>(clamped<int64_t>(128 / ceil_div(row_bytes, 64), 2, 96));
 }
 
 }  // namespace shardemb::SHARDEMB_ISA

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,11 @@ import torch
 from shardemb.engine import delivery
 from shardemb.engine.delivery import Contribution
 from shardemb.engine.table import ShardedTable
+from shardemb.ops import memory
 
 Gradients = Sequence[torch.Tensor | None]
+# How to keep a gradient past backward, since its owner may write to it again; None if none is kept.
+Keep = Callable[[torch.Tensor], torch.Tensor] | None
 
 
 class Call(ABC):
@@ -33,9 +36,9 @@ class Call(ABC):
 
     @abstractmethod
     def backward(
-        self, saved: Gradients, gradients: Gradients, keep: bool
+        self, saved: Gradients, gradients: Gradients, keep: Keep
     ) -> tuple[Gradients, list[Contribution]]:
-        """The inputs' gradients and the tables'. With `keep`, the latter outlive `gradients`."""
+        """The inputs' gradients and the tables'."""
 
 
 def run(call: Call, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -59,7 +62,7 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         refuse_double_backward()
         call: Call = ctx.call
-        keep = any(table.optimizers for table in call.tables)
+        keep = memory.snapshot if any(table.optimizers for table in call.tables) else None
         inputs, contributions = call.backward(ctx.saved_tensors, gradients, keep)
         return None, *deliver(ctx, call.tables, contributions), *inputs
 

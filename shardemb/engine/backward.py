@@ -10,7 +10,7 @@ import torch
 
 from shardemb import ops
 from shardemb.engine import records
-from shardemb.engine.autograd import Call, Gradients
+from shardemb.engine.autograd import Call, Gradients, Keep
 from shardemb.engine.delivery import Contribution
 from shardemb.engine.lookup import Arrival, Request
 from shardemb.engine.messages import typed_views
@@ -67,7 +67,7 @@ class LookupCall(Call):
         return [n for n, output in enumerate(route.outputs) if not live[output.features].any()]
 
     def backward(
-        self, saved: Sequence[Any], gradients: Gradients, keep: bool
+        self, saved: Sequence[Any], gradients: Gradients, keep: Keep
     ) -> tuple[Gradients, list[Contribution]]:
         engine, route, schedule = self._engine, self._engine.route, self._schedule
         if not engine.shards.is_current():
@@ -95,7 +95,7 @@ class LookupCall(Call):
         return self._engine.route.outputs[output].features
 
     def _own_gradients(
-        self, gradients: Gradients, keep: bool
+        self, gradients: Gradients, keep: Keep
     ) -> tuple[list[torch.Tensor], list[int]]:
         """Each output's gradient, contiguous, and the features that the loss doesn't depend on."""
         engine, rows, unused = self._engine, [], []
@@ -109,9 +109,10 @@ class LookupCall(Call):
                 gradient = memory.empty(shape, output.dtype, engine.device).zero_()
             elif gradient is joined:
                 unused += left_out
-            elif (keep and engine.route.keeps_gradients) or not gradient.is_contiguous():
-                # The caller may write to its tensor again before the step reads it.
-                gradient = memory.empty(gradient.shape, output.dtype, engine.device).copy_(gradient)
+            elif keep is not None and engine.route.keeps_gradients:
+                gradient = keep(gradient)
+            elif not gradient.is_contiguous():
+                gradient = memory.copy(gradient)
             rows.append(gradient)
         return rows, unused
 

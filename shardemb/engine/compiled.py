@@ -20,6 +20,7 @@ from shardemb.engine.autograd import Call
 from shardemb.engine.delivery import Contribution
 from shardemb.engine.table import ShardedTable
 from shardemb.layout.table import TABLE_DTYPES
+from shardemb.ops import memory
 
 Tensors = list[torch.Tensor]
 # A size that only the data decides.
@@ -143,7 +144,8 @@ def _backward(
     started: Started = tickets.redeem(ticket)
     if started.current_versions() != started.versions:
         raise RuntimeError("a table that backward needs was changed in place after forward")
-    found, contributions = started.call.backward(started.saved, gradients, keep=True)
+    # Inductor reuses the gradients' buffers.
+    found, contributions = started.call.backward(started.saved, gradients, memory.copy)
     inbox, this_pass = started.inbox, torch._C._current_graph_task_id()
     if this_pass not in inbox:
         # A pass that fails, or asks for other gradients alone, never comes for its records.

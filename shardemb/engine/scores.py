@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardemb.comm.tensors import exchange_tensors
-from shardemb.engine.autograd import Call, Gradients
+from shardemb.engine.autograd import Call, Gradients, Keep
 from shardemb.engine.delivery import Contribution
 from shardemb.engine.table import ShardedTable
 from shardemb.engine.whole import rectangles_by_rank
@@ -59,7 +59,7 @@ class ScoresCall(Call):
         return [scores.to(self._dtype)], [table.parameter, *queries]
 
     def backward(
-        self, saved: Sequence[Any], gradients: Gradients, keep: bool
+        self, saved: Sequence[Any], gradients: Gradients, keep: Keep
     ) -> tuple[Gradients, list[Contribution]]:
         table, count, (gradient,) = self._table, self._counts[self._table.group.rank], gradients
         if gradient is None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardemb.comm.tensors import exchange_tensors
-from shardemb.engine.autograd import Call, Gradients
+from shardemb.engine.autograd import Call, Gradients, Keep
 from shardemb.engine.delivery import Contribution
 from shardemb.engine.table import ShardedTable
 from shardemb.layout import grid as grids
@@ -84,7 +84,7 @@ class FullWeightCall(Call):
         return [whole], ()
 
     def backward(
-        self, saved: Sequence[Any], gradients: Gradients, keep: bool
+        self, saved: Sequence[Any], gradients: Gradients, keep: Keep
     ) -> tuple[Gradients, list[Contribution]]:
         (table,), (gradient,) = self.tables, gradients
         if gradient is None:

@@ -42,6 +42,24 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     return _wrap(memoryview(_map(size))[:size], shape, dtype)
 
 
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor that keeps the present values, whatever is then written to `tensor`."""
+    # Copy-on-write costs nothing unless someone writes. It can't see writes through numpy, but a
+    # storage that numpy shares, or that torch didn't allocate, is not resizable.
+    if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _SMALLEST_REUSED:
+        storage = tensor.untyped_storage()
+        if storage.resizable() and not storage.is_shared() and storage.nbytes() == tensor.nbytes:
+            with contextlib.suppress(RuntimeError):
+                return torch._lazy_clone(tensor)
+    return copy(tensor)
+
+
+def copy(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.nbytes < _SMALLEST_REUSED:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return empty(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
+
+
 def release_idle() -> None:
     """Give the buffers that wait for reuse back to the system."""
     with _lock:

@@ -52,7 +52,7 @@ class TableOptimizer(torch.optim.Optimizer):
             for bundle in self._bundles_with_gradients(group)
         ]
         veto = records.any_veto([record.veto for *_, record in work if record.veto is not None])
-        with torch.no_grad(), stage("shardemb.update"):
+        with stage("shardemb.update"):
             for group, bundle, record in work:
                 self._update(group, bundle, record, veto)
         return loss
@@ -132,13 +132,13 @@ class TableOptimizer(torch.optim.Optimizer):
             moments[place] = [state[name] for state in states]
         steps = [state["step"] for state in states]
         if veto is None:
-            torch._foreach_add_(steps, 1)
+            torch._foreach_add_(steps, bundle.ones)
         else:
             veto = veto.to(steps[0].device)
             torch._foreach_add_(steps, [1 - veto[0]] * len(steps))
         decay, lr, lr_tensor = group["weight_decay"], group["lr"], None
         if isinstance(lr, torch.Tensor) and lr.device == steps[0].device:
-            lr_tensor = lr.to(sum_dtype(lr.dtype))
+            lr_tensor = lr.detach().to(sum_dtype(lr.dtype))
             lr = 0.0
         squares = []
         if ROWWISE_STATE in self._state_names and bundle.peers.needed:

@@ -21,6 +21,12 @@ class Bundle:
         self.shards, self.scale = ShardSet(tables), tables[0].scale
 
     @cached_property
+    def ones(self) -> list[torch.Tensor]:
+        """What a step adds to each table's count. A Python number would take twice as long."""
+        like = self.shards.parameters[0]
+        return [like.new_ones((), dtype=torch.int64)] * len(self.shards.tables)
+
+    @cached_property
     def peers(self) -> ColumnPeers:
         return ColumnPeers(self.shards)
 
