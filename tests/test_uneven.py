@@ -80,7 +80,8 @@ def test_bytes_sent(me):
     for pad, elements in (False, 13), (True, 30):
         with collectives(me, 1) as spy:
             received = all_to_all(send, shapes=[[(2, 5), (3, 1)]] * 2, pad=pad)
-        assert spy.call_args.args[1].nbytes == 2 * 4 * elements
+        # What a rank sends itself doesn't travel.
+        assert spy.call_args.args[1].nbytes == 4 * elements
         assert not received[0][0].requires_grad
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -30,13 +30,13 @@ def exchange_tensors(
 ) -> list[list[torch.Tensor]]:
     """`send[r]` goes to rank r and tensors of `shapes[r]` come from it.
 
-    The results share one buffer, of `dtype` and on `device`.
+    The results are of `dtype`, on `device`, and share their memory.
     """
     with torch.no_grad():
         send = [[tensor.to(device, dtype) for tensor in tensors] for tensors in send]
-        outgoing = pack_messages(send, False, dtype, device)
+        outgoing = pack_messages(group.rank, send, False, dtype, device)
         incoming = [PackLayout(theirs) for theirs in shapes]
-        return by_rank(start_all_to_all(group, *outgoing, incoming)(), list(map(len, shapes)))
+        return by_rank(start_all_to_all(group, outgoing, incoming)(), list(map(len, shapes)))
 
 
 def by_rank(items: Sequence[T], counts: Sequence[int]) -> list[list[T]]:
@@ -47,10 +47,29 @@ def by_rank(items: Sequence[T], counts: Sequence[int]) -> list[list[T]]:
     return lists
 
 
+class Messages(NamedTuple):
+    """A rank's message to itself is packed apart: it needn't travel, which spares a copy."""
+
+    others: torch.Tensor  # in rank order
+    own: torch.Tensor
+    layouts: list[PackLayout]  # by rank
+
+
 def pack_messages(
+    rank: int,
+    send: Sequence[Sequence[torch.Tensor]],
+    pad: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Messages:
+    others, layouts = _pack([*send[:rank], *send[rank + 1 :]], pad, dtype, device)
+    own, (layout,) = _pack([send[rank]], pad, dtype, device)
+    return Messages(others, own, [*layouts[:rank], layout, *layouts[rank:]])
+
+
+def _pack(
     send: Sequence[Sequence[torch.Tensor]], pad: bool, dtype: torch.dtype, device: torch.device
 ) -> tuple[torch.Tensor, list[PackLayout]]:
-    """The message for each rank, one after another, and their layouts."""
     if pad:
         layouts = [layout_of(tensors, "max") for tensors in send]
         buffer = memory.empty((sum(_lengths(layouts)),), dtype, device)
@@ -65,31 +84,37 @@ def pack_messages(
 
 
 def start_all_to_all(
-    group: Group,
-    buffer: torch.Tensor,
-    outgoing: Sequence[PackLayout],
-    incoming: Sequence[PackLayout],
-    separate: bool = False,
+    group: Group, messages: Messages, incoming: Sequence[PackLayout], separate: bool = False
 ) -> Finish:
     """All the tensors received, in rank order; if `separate`, each in a storage of its own."""
-    transfer = group.start_exchange(buffer, _lengths(outgoing), _lengths(incoming))
+    rank, sent, received = group.rank, _lengths(messages.layouts), _lengths(incoming)
+    sent[rank] = received[rank] = 0
+    transfer = group.start_exchange(messages.others, sent, received)
+    own = _unpack(messages.own, incoming[rank : rank + 1], separate)
 
     def finish() -> list[torch.Tensor]:
-        received = transfer.wait()
-        padded = incoming[0].pad_to is not None
-        if separate:
-            shapes = [shape for layout in incoming for shape in layout.shapes]
-            tensors = [memory.empty(shape, received.dtype, received.device) for shape in shapes]
-        elif padded:
-            tensors = pack_ops.allocate(incoming, received.dtype, received.device)
-        else:
-            return pack_ops.carve(received, *encoded(*incoming))
-        lists = by_rank(tensors, list(map(len, incoming)))
-        for message, theirs in zip(_messages(received, incoming), lists, strict=True):
-            pack_ops.unpack_into(message, theirs, padded)
-        return tensors
+        others = _unpack(transfer.wait(), [*incoming[:rank], *incoming[rank + 1 :]], separate)
+        before = sum(map(len, incoming[:rank]))
+        return [*others[:before], *own, *others[before:]]
 
     return finish
+
+
+def _unpack(
+    buffer: torch.Tensor, layouts: Sequence[PackLayout], separate: bool
+) -> list[torch.Tensor]:
+    padded = any(layout.pad_to is not None for layout in layouts)
+    if separate:
+        shapes = [shape for layout in layouts for shape in layout.shapes]
+        tensors = [memory.empty(shape, buffer.dtype, buffer.device) for shape in shapes]
+    elif padded:
+        tensors = pack_ops.allocate(layouts, buffer.dtype, buffer.device)
+    else:
+        return pack_ops.carve(buffer, *encoded(*layouts))
+    lists = by_rank(tensors, list(map(len, layouts)))
+    for message, theirs in zip(_messages(buffer, layouts), lists, strict=True):
+        pack_ops.unpack_into(message, theirs, padded)
+    return tensors
 
 
 def start_gather(group: Group, part: torch.Tensor, sizes: Sequence[int], dim: int) -> Finish:

@@ -56,11 +56,12 @@ def all_to_all(  # type: ignore[misc]
 
     try:
         lists, flat, mine = _describe(ranks, send, dtype, device, requires_grad, shapes is not None)
-        buffer, layouts = _pack(lists, pad, *_kind(ranks, mine))
+        messages = _pack(ranks, lists, pad, *_kind(ranks, mine))
     except Exception as error:
         if shapes is None:
             announce(ranks, error)
         raise
+    layouts = messages.layouts
     if shapes is None:
         known = announce(ranks, mine._replace(shapes=[decode(*encoded(one)) for one in layouts]))
     else:
@@ -68,8 +69,9 @@ def all_to_all(  # type: ignore[misc]
     incoming = [PackLayout(theirs, pad_to) for theirs in known.shapes]
     if incoming[ranks.rank] != layouts[ranks.rank]:
         raise ValueError(f"shapes[{ranks.rank}] differs from what rank {ranks.rank} sends itself")
-    kind = _kind(ranks, known)  # news only to a rank whose buffer is empty
-    finish = tensors.start_all_to_all(ranks, buffer.to(kind[1], kind[0]), layouts, incoming)
+    kind = _kind(ranks, known)  # news only to a rank whose buffers are empty
+    others, own = (buffer.to(kind[1], kind[0]) for buffer in messages[:2])
+    finish = tensors.start_all_to_all(ranks, tensors.Messages(others, own, layouts), incoming)
     if known.needs_grad:
         there, back = _map(ranks, layouts, incoming, kind), _map(ranks, incoming, layouts, kind)
         finish = with_gradient(finish, there, back, flat)
@@ -135,12 +137,12 @@ def _check_alike(lists: Lists) -> None:
 
 
 def _pack(
-    lists: Lists, pad: bool, dtype: torch.dtype, device: torch.device
-) -> tuple[torch.Tensor, list[PackLayout]]:
+    group: Group, lists: Lists, pad: bool, dtype: torch.dtype, device: torch.device
+) -> tensors.Messages:
     try:
         # The kernel compares the rest, and would cast a padded list that differs as a whole.
         check_alike([theirs[0] for theirs in lists if theirs])
-        return tensors.pack_messages(lists, pad, dtype, device)
+        return tensors.pack_messages(group.rank, lists, pad, dtype, device)
     except Exception:
         _check_alike(lists)
         raise
@@ -154,8 +156,8 @@ def _map(
 ) -> linear.Map:
     def exchange(flat: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         lists = tensors.by_rank(flat, list(map(len, sent)))
-        packed = tensors.pack_messages(lists, sent[0].pad_to is not None, *kind)
-        return tensors.start_all_to_all(group, *packed, received)()
+        packed = tensors.pack_messages(group.rank, lists, sent[0].pad_to is not None, *kind)
+        return tensors.start_all_to_all(group, packed, received)()
 
     return exchange
 

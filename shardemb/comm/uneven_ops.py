@@ -37,9 +37,10 @@ def all_to_all(
     which gives the op a gradient to compute even on a rank that sends or receives nothing."""
     pad_to: Any = "max" if pad else None
     lists = tensors.by_rank(send[1:], send_counts)
-    outgoing = tensors.pack_messages(lists, pad, send[0].dtype, send[0].device)
+    ranks = _group(group)
+    outgoing = tensors.pack_messages(ranks.rank, lists, pad, send[0].dtype, send[0].device)
     incoming = [PackLayout(s, pad_to) for s in tensors.by_rank(decode(ndims, sizes), counts)]
-    finish = tensors.start_all_to_all(_group(group), *outgoing, incoming, separate=True)
+    finish = tensors.start_all_to_all(ranks, outgoing, incoming, separate=True)
     return [send[0].new_empty(0), *finish()]
 
 

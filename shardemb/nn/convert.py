@@ -17,7 +17,7 @@ from shardemb.engine.whole import scatter
 from shardemb.layout.plan import Plan
 from shardemb.layout.sharding import Sharding
 from shardemb.layout.table import Table
-from shardemb.nn import guards
+from shardemb.nn import guards, state_dict
 from shardemb.nn.construct import Blueprint, Device, build_tables
 from shardemb.nn.embedding import Embedding, EmbeddingBag, SingleTable, describe
 
@@ -88,6 +88,7 @@ def parallelize(
             return replacements[module]
         parent, _, name = path.rpartition(".")
         setattr(model.get_submodule(parent), name, replacements[module])
+    state_dict.guard(model)
     return model
 
 
