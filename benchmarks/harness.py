@@ -18,6 +18,8 @@ import torch.distributed as dist
 from shardemb.ops import memory
 
 OURS = "shardemb"
+# A turn repeats a short call for about this long.
+TURN_SECONDS = 0.02
 
 # Called with a rising number, so that it can rotate through batches; or why it can't run here.
 Contender = Callable[[int], object] | str
@@ -79,7 +81,9 @@ class Bench:
         warm = {
             key: min(self._time(call, n, 1) for n in (1, 2, 3)) for key, call in running.items()
         }
-        repeats = {key: 1 if self.quick else max(1, round(0.003 / warm[key])) for key in running}
+        repeats = {
+            key: 1 if self.quick else max(1, round(TURN_SECONDS / warm[key])) for key in running
+        }
         one_round = sum(warm[key] * repeats[key] for key in running)
         rounds = 2 if self.quick else min(200, max(9, round(seconds / one_round)))
         times: dict[str, list[float]] = {key: [] for key in running}
@@ -142,8 +146,9 @@ def reset_resident_peak() -> int | None:
 
 
 def _keep_heap() -> None:
-    """Stop glibc from handing memory back, which adds page faults to any contender at random."""
-    trim_threshold, most_mappings = -1, -4
+    """Stop glibc from trimming its heap, which adds page faults to any contender at random."""
+    trim_threshold, mapping_threshold = -1, -3
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(most_mappings, 0)
+        # Setting the first freezes the second, which glibc would otherwise raise as far as this.
+        ctypes.CDLL(None).mallopt(mapping_threshold, 32 << 20)

@@ -68,11 +68,8 @@ class TorchRec:
         self.batches = [self.keyed(names, torch.cat(ids), lengths=lengths) for ids in batches]
         self.gradient = gradient
 
-    def forward(self, turn: int) -> torch.Tensor:
-        return self.module(self.batches[turn % len(self.batches)]).wait().values()
-
     def step(self, turn: int) -> None:
-        self.forward(turn).backward(self.gradient)
+        self.module(self.batches[turn % len(self.batches)]).values().backward(self.gradient)
 
 
 def run(bench: Bench) -> None:
@@ -95,7 +92,9 @@ def against_torchrec(
         players["TorchRec"] = TorchRec(ours, layout)
     except Unavailable as reason:
         absent["TorchRec"] = str(reason)
-    gradient = torch.randn(workload.batch, len(workload.rows) * workload.width, device=bench.device)
+    # The same for each feature, since TorchRec orders its output's features by rank.
+    gradient = torch.randn(workload.batch, workload.width, device=bench.device)
+    gradient = gradient.repeat(1, len(workload.rows))
     for number, (variant, skew) in enumerate(SKEWS.items()):
         batches = workload.draw(skew, bench.device, seed=bench.rank)
         for player in players.values():
@@ -103,9 +102,11 @@ def against_torchrec(
             # By column TorchRec keeps a state for each shard, so its update is another one.
             if number == 0 and layout != "column":
                 player.step(0)
-        outputs = [player.forward(0).detach() for player in players.values()] if number == 0 else []
-        for theirs in outputs[1:]:
-            torch.testing.assert_close(outputs[0], theirs, rtol=1e-4, atol=1e-4)
+        if number == 0:
+            outputs = [player.module(player.batches[0]) for player in players.values()]
+            first, *rest = ([out[key].detach() for key in workload.names] for out in outputs)
+            torch.testing.assert_close([first] * len(rest), rest, rtol=1e-4, atol=1e-4)
+            del outputs, first, rest
         steps = {who: player.step for who, player in players.items()}
         moved = 3 * workload.row_bytes + 2 * workload.output_bytes
         bench.compare(name, steps | absent, variant=variant, target=target, bytes_moved=moved)
