@@ -68,7 +68,7 @@ def test_names_the_extra_that_pictures_need(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     status, _, err = run("tables.csv --ranks 2 --picture layout.png")
     assert status == 1
-    assert "shardemb[plot]" in err
+    assert "pip install matplotlib" in err
 
 
 def test_draws_the_plan(run):

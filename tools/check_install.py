@@ -31,7 +31,7 @@ def run(*command: object, cwd: Path, **variables: str) -> str:
 
 
 def environment_beside(lender: str, folder: Path) -> Path:
-    """A new environment that sees the lender's packages, but not its shardemb. Returns its Python."""
+    """The Python of a new environment that sees the lender's packages, but not its shardemb."""
     run(lender, "-m", "venv", folder, cwd=folder.parent)
     python = folder / "bin/python"
     theirs, ours = (
@@ -70,6 +70,7 @@ def main() -> None:
         (wheel,) = folder.glob("*.whl")
         run(python, "-m", "pip", "install", wheel, cwd=folder)
         train(python, folder, cuda=False)
+        run(python, "-m", "shardemb", "info", cwd=folder / "source")
         print(run(python, "-m", "pytest", "tests/test_ops_checks.py", "-qk", "rebuild", cwd=folder))
 
         for number, lender in enumerate([sys.executable, *sys.argv[1:]]):

@@ -17,11 +17,11 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 OP_TESTS = [f"tests/test_ops_{name}.py" for name in ("lookup", "reduce", "tiles", "bucket")]
-MODULE_TESTS = [
-    f"tests/test_{name}.py"
-    for name in ("ops_checks", "pack", "uneven", "cases", "modules", "collection", "training")
-    + ("optim", "faults", "host_reads", "dense_model", "reshard", "checkpoint")
-]
+MODULES = (
+    *("ops_checks", "pack", "uneven", "cases", "modules", "collection", "training", "optim"),
+    *("faults", "host_reads", "dense_model", "reshard", "checkpoint"),
+)
+MODULE_TESTS = [f"tests/test_{name}.py" for name in MODULES]
 SANITIZED = "lookup_equals or coalesce_equals or rowwise or sums_and_row or stable_sort or wild"
 
 

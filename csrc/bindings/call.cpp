@@ -23,15 +23,24 @@ std::optional<DType> castable_dtype(const Tensor& tensor) {
   return std::nullopt;
 }
 
-// A tensor outlives its memory when its storage is resized, as FSDP does.
-void require_memory(const Tensor& tensor, const char* name) {
-  if (tensor.numel() == 0) return;
-  int64_t last = tensor.storage_offset(), bytes = 0;
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
-  for (size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
+// The first element, or null if there is none. Thousands of small shards come through here, so each
+// fact is asked of torch once.
+char* checked_data(const Tensor& tensor, const char* name, bool written) {
+  int64_t last = tensor.storage_offset(), bytes = 0, *strides = nullptr;
+  const auto sizes = tensor.sizes();
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(tensor.get(), &strides));
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] == 0) return nullptr;
+    last += (sizes[i] - 1) * strides[i];
+  }
+  // A tensor outlives its memory when its storage is resized, as FSDP does.
+  const auto size = static_cast<int64_t>(tensor.element_size());
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
-  require(last < bytes / static_cast<int64_t>(tensor.element_size()), name,
-          " is larger than its storage");
+  require(last < bytes && last * size + size <= bytes, name, " is larger than its storage");
+  void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  require((reinterpret_cast<uintptr_t>(data) & (smaller<int64_t>(size, 8) - 1)) == 0, name,
+          " is not aligned to the size of its elements");
+  return static_cast<char*>(data);
 }
 
 void refuse_cuda(StableIValue*, uint64_t, uint64_t) {
@@ -103,16 +112,12 @@ char* Call::admit(const Tensor& tensor, const char* name, bool written) {
   require(tensor.defined(), name, " must be a tensor");
   Device device;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device.type));
-  device.index = tensor.is_cpu() ? -1 : tensor.get_device_index();
+  static const int32_t cpu = aoti_torch_device_type_cpu();
+  device.index = device.type == cpu ? -1 : tensor.get_device_index();
   if (!device_) device_ = device;
   require(device.type == device_->type && device.index == device_->index, name,
           " is not on the same device as the call's other tensors");
-  require_memory(tensor, name);
-  if (tensor.numel() == 0) return nullptr;
-  void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-  require(reinterpret_cast<uintptr_t>(data) % smaller<size_t>(tensor.element_size(), 8) == 0, name,
-          " is not aligned to the size of its elements");
-  return static_cast<char*>(data);
+  return checked_data(tensor, name, written);
 }
 
 const Tensor& Call::contiguous(const Tensor& tensor) {
@@ -150,8 +155,8 @@ const void* Call::plan_data(const Tensor& tensor, const char* name, int64_t colu
   require(tensor.defined() && tensor.is_cpu() && torch_dtype(tensor) == aoti_torch_dtype_int64() &&
               tensor.dim() == 2 && tensor.size(1) == columns,
           name, " must be an int64 matrix on the CPU with ", columns, " columns");
-  require_memory(tensor, name);
-  return contiguous(tensor).const_data_ptr();
+  const char* data = checked_data(tensor, name, false);
+  return tensor.is_contiguous() ? data : contiguous(tensor).const_data_ptr();
 }
 
 const Kernels& Call::kernels() {

@@ -124,6 +124,7 @@ void pack(const Tensors& shards, const Tensor& buffer, bool padded) {
 Tensor pack_and_measure(const Tensors& shards, const Tensor& buffer) {
   move_shards(shards, buffer, false, true);
   std::vector<int64_t> numbers(shards.size());
+  numbers.reserve(3 * shards.size());
   for (size_t i = 0; i < shards.size(); ++i) {
     const Sizes sizes = shards[i].sizes();
     numbers[i] = sizes.size();

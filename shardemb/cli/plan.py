@@ -100,4 +100,4 @@ def _check_files(arguments: argparse.Namespace) -> None:
         if arguments.picture.suffix.lower() not in _PICTURE_FORMATS:
             raise ValueError(f"--picture must end in .png, .svg or .pdf: {arguments.picture}")
         if find_spec("matplotlib") is None:
-            raise ValueError("--picture needs matplotlib: pip install 'shardemb[plot]'")
+            raise ValueError("--picture needs matplotlib: pip install matplotlib")

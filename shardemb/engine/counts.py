@@ -34,7 +34,7 @@ class CountExchange:
         streams = np.bincount(route.streams["rank"], minlength=group.size)
         self._send_sizes = (_HEADER + 2 * streams).tolist()
         self._receive_sizes = [self._send_sizes[group.rank]] * group.size
-        self._index = lru_cache(32)(lambda arrangement: _message_index(stager, arrangement))
+        self._index = lru_cache(32)(lambda *key: _message_index(stager, *key))
         self.bytes_sent = 8 * (sum(self._send_sizes) - self._send_sizes[group.rank])
 
     def __call__(self, staged: Staged | Exception, learned: bool) -> Counts:
@@ -46,10 +46,9 @@ class CountExchange:
             self._group.agree(staged)
         assert isinstance(staged, Staged)
         if self._needed:
-            arrangement, report = staged.arrangement, staged.report
-            known = report.new_tensor([arrangement.bags, learned])
-            weighted, index = self._index(arrangement)
-            messages = self._exchange(torch.cat([report, known, weighted])[index])
+            report = staged.report
+            known, index = self._index(staged.arrangement, learned)
+            messages = self._exchange(torch.cat([report, known])[index])
             both = torch.cat([report, messages]).cpu().numpy()
             mine, received = both[: len(report)].tolist(), both[len(report) :]
             headers = received.reshape(self._group.size, -1)
@@ -81,8 +80,10 @@ def incoming_traffic(route: Route, counts: Counts) -> Traffic:
     )
 
 
-def _message_index(stager: Stager, arrangement: Arrangement) -> tuple[torch.Tensor, torch.Tensor]:
-    """The `weighted` flags, and each sent word's place in report + (bags, learned) + flags."""
+def _message_index(
+    stager: Stager, arrangement: Arrangement, learned: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The words that the host knows, and each sent word's place in the report followed by those."""
     route, streams = stager.route, stager.route.streams
     known = STATUS_SIZE + route.buckets
     words = np.stack(
@@ -95,5 +96,5 @@ def _message_index(stager: Stager, arrangement: Arrangement) -> tuple[torch.Tens
     headers_at = 2 * streams["rank"].searchsorted(np.arange(route.world_size))
     headers = np.tile([0, known, known + 1], route.world_size)
     index = np.insert(words, headers_at.repeat(_HEADER), headers)
-    weighted = arrangement.weighted.astype(np.int64)
-    return torch.from_numpy(weighted).to(stager.device), torch.from_numpy(index).to(stager.device)
+    host = np.array([arrangement.bags, learned, *arrangement.weighted], np.int64)
+    return torch.from_numpy(host).to(stager.device), torch.from_numpy(index).to(stager.device)

@@ -1,16 +1,21 @@
 """The kernels, as `torch.ops.shardemb.*`. docs/kernels.md describes each."""
 
+import pkgutil
+
 import torch
+
+import shardemb
 
 if torch.__version__ < "2.10.0.dev":
     raise ImportError(f"shardemb needs torch 2.10 or newer, but {torch.__version__} is installed")
 
+# After `pip install .`, Python finds a clone's sources first, but the extension is not among them.
+shardemb.__path__ = pkgutil.extend_path(shardemb.__path__, "shardemb")
 try:
-    import shardemb._C  # noqa: F401
+    import shardemb._C
 except ModuleNotFoundError as error:
     raise ImportError(
-        "this copy of shardemb has not been built. Install it with pip and run from another "
-        "folder, or build it in place with `pip install -e .`"
+        "shardemb's extension has not been built: run `pip install .` in its source folder"
     ) from error
 
 

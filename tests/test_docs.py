@@ -1,0 +1,77 @@
+"""Runs the manual's `python` blocks on two ranks, a page at a time, and follows its links."""
+
+import contextlib
+import os
+import re
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import ROOT
+from workers import on_ranks
+
+import shardemb
+
+PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in ROOT.glob("docs/*.md")}
+PAGES["README.md"] = (ROOT / "README.md").read_text()
+CODE = {page: re.findall(r"```python\n(.*?)```", text, re.S) for page, text in PAGES.items()}
+
+# What a page takes for granted.
+SHARDED = """
+model = torch.nn.ModuleDict({name: torch.nn.Embedding(40, 4) for name in ("item", "user")})
+model["top"] = torch.nn.Linear(4, 1)
+shardemb.parallelize(model.to(device), "column")
+optimizer = table_optimizer = shardemb.optim.Adagrad(shardemb.table_parameters(model))
+dense_optimizer = torch.optim.Adam(shardemb.dense_parameters(model))
+scheduler, step = torch.optim.lr_scheduler.StepLR(optimizer, 10), 0
+"""
+GIVEN = {
+    "docs/checkpoints.md": SHARDED,
+    "docs/planning.md": SHARDED,
+    "docs/uneven.md": """
+shards = [torch.ones(3, 5, device=device), torch.ones(2, 8, device=device)]
+send, shapes = [shards] * 2, [[(3, 5), (2, 8)]] * 2
+part, sizes = torch.ones(2, 3, device=device), [2, 2]
+model, loader = shardemb.Embedding(4, 2), [torch.tensor([1])] * (1 + rank)
+""",
+    "docs/from-dataparallel.md": """
+class Summed(torch.nn.Sequential):
+    def forward(self, ids):
+        return super().forward(ids).sum()
+model = Summed(torch.nn.Embedding(4, 2), torch.nn.Linear(2, 1)).to(device)
+batch, dims, batch_size = {"ids": torch.arange(3, device=device)}, {"ids": 0}, 3
+""",
+}
+
+
+@pytest.mark.parametrize("page", sorted(page for page, blocks in CODE.items() if blocks))
+@on_ranks(2, kernels=["cpu"])
+def test_the_code_of_a_page_runs(on, page):
+    names = {"torch": torch, "shardemb": shardemb, "__name__": "page"}
+    names |= {"device": on.device, "rank": on.rank, "world_size": on.size}
+    with tempfile.TemporaryDirectory() as own, contextlib.ExitStack() as stack:
+        folders = [own]
+        dist.broadcast_object_list(folders)
+        stack.callback(os.chdir, os.getcwd())
+        os.chdir(folders[0])
+        for block in (GIVEN.get(page, ""), *CODE[page]):
+            exec(compile(block, page, "exec"), names)
+        dist.barrier()
+
+
+def test_every_link_leads_somewhere():
+    def anchors(text):
+        titles = re.findall(r"^#+ (.*)", text, re.M)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    links = [
+        (page, *link)
+        for page, text in PAGES.items()
+        for link in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text)
+    ]
+    assert len(links) > 30
+    for page, file, anchor in links:
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), (page, file)
+        assert not anchor or anchor in anchors(target.read_text()), (page, file, anchor)
