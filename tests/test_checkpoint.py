@@ -234,7 +234,7 @@ def test_a_damaged_or_mismatched_checkpoint_changes_nothing(on, tmp_path):
 
     model, optimizers = build(on.device, "row")
     refused(FileNotFoundError, "no checkpoint at .*bad", model, optimizers, path)
-    refused(FileNotFoundError, "rank 1: ", model, optimizers, path if on.rank else good)
+    refused(ValueError, "ranks differ in the path", model, optimizers, path if on.rank else good)
     for pattern, damage, message in (
         ("*/__1_0.distcp", shorten, "__1_0.distcp is truncated"),
         ("*/__1_0.distcp", os.remove, "__1_0.distcp is missing"),

@@ -6,6 +6,7 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
@@ -91,6 +92,8 @@ def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def serialized(value: Any, what: str) -> bytes:
     """Refuses now what `load` would refuse later."""
+    # A scheduler that computes with numpy leaves its scalars in the learning rate.
+    value = torch.utils._pytree.tree_map_only(np.generic, np.generic.item, value)
     stream = io.BytesIO()
     try:
         torch.save(value, stream)

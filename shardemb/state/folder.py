@@ -5,6 +5,7 @@ Each save writes into a subfolder of its own, and then replaces the index in one
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import secrets
@@ -13,6 +14,7 @@ from pathlib import Path
 
 INDEX = ".metadata"  # torch.distributed.checkpoint's name for it
 HEADER = "shardemb/header"  # the first key in the index
+_FINISHED = "finished"  # in a subfolder, once the index has named it
 _SUBFOLDER = re.compile(r"shardemb-[0-9a-f]{16}")
 
 
@@ -24,6 +26,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 def begin(path: Path) -> str:
     """Make a subfolder for a new checkpoint, and return its name."""
+    require_index_if_finished(path)
     index = _index_text(path)
     if index and HEADER not in index:
         raise FileExistsError(f"{path / INDEX} is not shardemb's, so it is left alone")
@@ -40,6 +43,14 @@ def commit(path: Path, name: str) -> None:
         sync(written)
     os.replace(path / name / INDEX, path / INDEX)
     sync(path)
+    with contextlib.suppress(OSError):  # the save has succeeded, whatever becomes of this
+        (path / name / _FINISHED).touch()
+
+
+def require_index_if_finished(path: Path) -> None:
+    """A copy that left the hidden index behind must not pass for a folder with nothing saved."""
+    if not (path / INDEX).exists() and any(path.glob(f"shardemb-*/{_FINISHED}")):
+        raise ValueError(f"{path} holds a checkpoint's data, but {path / INDEX} is missing")
 
 
 def tidy(path: Path) -> None:

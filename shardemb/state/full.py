@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,14 +12,15 @@ from torch import nn
 
 from shardemb.engine.table import ShardedTable
 from shardemb.engine.whole import gather, scatter
-from shardemb.state.names import group_of, is_dtensor, unsharded_state
+from shardemb.state.names import group_of, is_dtensor, load_dense, module_versions, unsharded_state
 
 
 def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
     """Collective. The unsharded model's keys, as CPU copies; with `rank0_only`, others get `{}`."""
     wanted = not rank0_only or group_of(model).rank == 0
     gathered: dict[ShardedTable, torch.Tensor | None] = {}
-    state: dict[str, Any] = {}
+    state: Any = OrderedDict()
+    state._metadata = module_versions(model)
     for key, (_, value) in unsharded_state(model).items():
         if isinstance(value, ShardedTable):
             if value not in gathered:
@@ -36,7 +38,15 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> N
     """Collective. Set the model from rank 0's `state`, an unsharded model's state dict."""
     group, targets = group_of(model), unsharded_state(model)
     given = state if group.rank == 0 else {}
-    group.together(lambda: _check(given, targets) if group.rank == 0 else None)
+
+    def check() -> None:
+        for key, (_, target) in targets.items():
+            if getattr(getattr(target, "parameter", target), "is_meta", False):
+                raise ValueError(f"{key!r} is on the meta device: call to_empty(device=...) first")
+        if group.rank == 0:
+            _check(given, targets)
+
+    group.together(check)
     assert given is not None
     dense = {}
     for key, (own_key, target) in targets.items():
@@ -48,7 +58,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> N
         # A copy, since pickling a view would send all that it is a view of.
         value = value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
         dense[own_key] = _like(target, group.broadcast_object(value))
-    model.load_state_dict(dense, strict=False)
+    load_dense(model, dense, group.broadcast_object(getattr(given, "_metadata", {})))
 
 
 def _like(target: Any, whole: Any) -> Any:

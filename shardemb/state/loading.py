@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from shardemb.ops import memory
 from shardemb.state import folder, storage
 from shardemb.state import optimizers as states
 from shardemb.state.contents import Contents, state_key
-from shardemb.state.names import group_of, settle
+from shardemb.state.names import group_of, load_dense, settle
 from shardemb.state.saving import EXTRA, VERSION
 
 
@@ -27,16 +28,19 @@ class Loading:
         self.model, self.group = model, group_of(model)
 
     def run(self, path: str | os.PathLike[str], optimizers: states.Optimizers) -> dict[str, Any]:
-        self.group.together(lambda: self._prepare(path, optimizers))
-        facts = {"the path": str(self.reader.path), "the number of optimizers": len(self.pairs)}
-        require_agreement(self.group, facts)
+        # Callers take FileNotFoundError to mean a fresh start, so no one rank may decide that.
+        place = self.group.together(lambda: folder.local_path(path))[self.group.rank]
+        found = os.path.isfile(place / folder.INDEX)
+        require_agreement(self.group, {"the path": str(place), f"seeing {place}": found})
+        self.group.together(lambda: self._prepare(place, optimizers))
+        require_agreement(self.group, {"the number of optimizers": len(self.pairs)})
         settle(self.model)
         self.group.together(self._apply)
         return self.extra
 
-    def _prepare(self, path: str | os.PathLike[str], optimizers: states.Optimizers) -> None:
+    def _prepare(self, path: Path, optimizers: states.Optimizers) -> None:
         given = states.listed(optimizers)
-        self.reader = reader = storage.Reader(folder.local_path(path))
+        self.reader = reader = storage.Reader(path)
         self.header = header = reader.read_object(folder.HEADER)
         if header["version"] != VERSION:
             raise ValueError(
@@ -106,7 +110,7 @@ class Loading:
         # The tensors are in place already; this is for extra state, and for modules' hooks.
         dense = self.contents.dense.items()
         state = {own_key: self.objects.get(key, value) for key, (own_key, value) in dense}
-        self.model.load_state_dict(state, strict=False)
+        load_dense(self.model, state, self.header.get("modules", {}))
         for key, table in self.contents.tables.items():
             seed = self.header["seeds"].get(self.header["aliases"].get(key, key), table.seed)
             if seed != table.seed:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -111,3 +114,21 @@ def is_dtensor(value: object) -> bool:
     # Importing that module takes a second, and no DTensor exists until someone has.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def module_versions(model: nn.Module) -> dict[str, dict[str, int]]:
+    """What torch keeps in a state dict's `_metadata`, under the unsharded model's names."""
+    found = module_prefixes(model).values()
+    return {plain.removesuffix("."): {"version": module._version} for module, plain in found}
+
+
+def load_dense(model: nn.Module, state: Mapping[str, Any], versions: Mapping[str, Any]) -> None:
+    """Load all but the tables. A module that saw no version would take its state for an old one."""
+    known = module_versions(model) | dict(versions)
+    plain = {module: name.removesuffix(".") for module, name in module_prefixes(model).values()}
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = {
+        path: {"version": known[plain[module]].get("version")}
+        for path, module in model.named_modules(remove_duplicate=False)
+    }
+    model.load_state_dict(versioned, strict=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +21,10 @@ ELEMENTWISE, ROWWISE, SCALAR, OTHER = "elementwise", "rowwise", "scalar", "other
 
 # Their state depends on the cuts, even where its shapes don't show it.
 _TIED_TO_LAYOUT = (torch.optim.Adafactor, torch.optim.LBFGS)
+
+# Those that have stepped or been loaded. A stock optimizer unknown to `reshard` would go on with
+# another shard's state, if the shapes matched.
+stateful: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 class Field(NamedTuple):
@@ -130,6 +135,7 @@ def set_state(
     tensors: dict[str, torch.Tensor],
 ) -> None:
     """Replace a Parameter's state. `tensors` has the values of the fields that lie in shards."""
+    stateful.add(optimizer)
     old, new = optimizer.state.pop(parameter, {}), {}
     # As in torch, the step count stays on the host unless the update reads it on the device.
     on_device = (

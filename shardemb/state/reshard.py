@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -28,13 +27,10 @@ from shardemb.state.shipment import Shipment
 # For each table that moves, the fields of each optimizer that holds it.
 Report = dict[str, list[states.Fields]]
 
-# A stock optimizer that was left out would go on with another shard's state, if the shapes matched.
-_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
 
 def _remember(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling():
-        _stepped.add(optimizer)
+        states.stateful.add(optimizer)
 
 
 register_optimizer_step_pre_hook(_remember)
@@ -151,7 +147,10 @@ def _holders(
     by_parameter = {id(table.parameter): table for table in tables}
 
     def others() -> list[Optimizer]:
-        known = {*_stepped, *(o for table in by_parameter.values() for o in table.optimizers)}
+        known = {
+            *states.stateful,
+            *(o for table in by_parameter.values() for o in table.optimizers),
+        }
         return [
             optimizer
             for optimizer in known - {*given}

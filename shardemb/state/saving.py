@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardemb.engine.table import table_of
@@ -15,7 +16,7 @@ from shardemb.nn.construct import require_agreement
 from shardemb.state import folder, storage
 from shardemb.state import optimizers as states
 from shardemb.state.contents import Contents, options_of, serialized, state_key
-from shardemb.state.names import group_of
+from shardemb.state.names import group_of, module_versions
 
 VERSION = 1
 EXTRA = "shardemb/extra"
@@ -63,6 +64,9 @@ class Saving:
         self.facts |= {repr(key): spread[:2] for key, spread in contents.tensors.items()}
         self.fields = {}
         for number, optimizer in enumerate(self.optimizers):
+            if loose := [key for key in optimizer.state if not isinstance(key, torch.Tensor)]:
+                name = states.name_of(optimizer)
+                raise ValueError(f"{name}'s state {loose} belongs to no Parameter: put it in extra")
             groups = contents.groups_of(optimizer)
             self.facts[f"optimizer {number}"] = states.name_of(optimizer), groups
             for parameter in states.parameters_of(optimizer):
@@ -99,6 +103,7 @@ class Saving:
             "keys": [*contents.tensors, *contents.objects, *contents.aliases],
             "aliases": contents.aliases,
             "seeds": {key: table.seed for key, table in contents.tables.items()},
+            "modules": module_versions(self.model),
             "optimizers": described,
         }
         self.entries: storage.Entries = {

@@ -7,6 +7,7 @@ place, and `dcp.load` would change a model before it had seen that all of them a
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import io
 import math
 import zipfile
@@ -62,7 +63,8 @@ def write(path: Path, subfolder: str, entries: Entries, rank: int) -> Written:
             data[index] = block.values  # type: ignore[assignment]
     if not items:
         return []
-    writer = _Writer(path / subfolder, sync_files=False)
+    # Copying ahead waits only for the current GPU, which need not be the tensors'.
+    writer = _Writer(path / subfolder, sync_files=False, per_thread_copy_ahead=0)
     writer.set_up_storage_writer(rank == 0, rank=rank)
     # A plan's place in the list names its file.
     plan = writer.prepare_global_plan([dcp.SavePlan([])] * rank + [dcp.SavePlan(items)])[rank]
@@ -96,11 +98,15 @@ def write_index(
     metadata = dcp.Metadata(described, storage_data={r.index: r.storage_data for r in results})
     _check_whole(path, metadata)
     _Writer(path / subfolder, sync_files=False).finish(metadata, [results])
+    # A checksum follows the pickle, where other readers don't look.
+    with (path / subfolder / folder.INDEX).open("r+b") as file:
+        file.write(hashlib.sha256(file.read()).digest())
 
 
 class Reader:
     def __init__(self, path: Path) -> None:
         self.path, self._files = path, dcp.FileSystemReader(path)
+        folder.require_index_if_finished(path)
         if not (path / folder.INDEX).is_file():
             raise FileNotFoundError(f"there is no checkpoint at {path}: it has no {folder.INDEX}")
         try:
@@ -113,6 +119,9 @@ class Reader:
         self.described: dict[str, Any] = self._metadata.state_dict_metadata
         if folder.HEADER not in self.described:
             raise ValueError(f"{path} was not written by shardemb.save")
+        index = (path / folder.INDEX).read_bytes()
+        if hashlib.sha256(index[:-32]).digest() != index[-32:]:
+            raise ValueError(f"{path / folder.INDEX} is damaged: its checksum is wrong")
         _check_whole(path, self._metadata)
 
     def verify(self, keys: Sequence[str], rank: int, world_size: int) -> None:
