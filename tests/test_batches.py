@@ -8,7 +8,7 @@ import pytest
 import torch
 from workers import on_ranks
 
-from shardemb import lockstep, split_batch
+from shardemb import Batch, lockstep, split_batch
 
 Pair = collections.namedtuple("Pair", ["left", "right"])
 
@@ -50,6 +50,26 @@ def test_split_batch_is_differentiable(me):
     assert batch.grad.tolist() == [[1, 1, 0], [0, 0, 1]][me.rank]
 
 
+@dataclasses.dataclass
+class Halved:
+    values: torch.Tensor
+
+    def __post_init__(self):
+        self.values = self.values / 2
+
+
+@on_ranks(2, kernels=["cpu"])
+def test_split_batch_cuts_a_batch_by_bag_and_leaves_the_callers_containers_alone(me):
+    ids, lengths = torch.tensor([0, 1, 2, 10, 11, 12, 13]), torch.tensor([2, 0, 1, 1, 2, 1])
+    chained = collections.ChainMap({"x": torch.arange(3)})
+    given = [Batch(["u", "i"], ids, lengths, ids / 2), Halved(torch.full((3,), 8.0)), chained]
+    batch, halved, mapping = split_batch(given)
+    assert batch.ids.tolist() == [[0, 1, 10, 11, 12], [2, 13]][me.rank]
+    assert batch.lengths.tolist() == [[2, 0, 1, 2], [1, 1]][me.rank]
+    assert torch.equal(batch.weights, batch.ids / 2)
+    assert halved.values.tolist() == [4] * len(mapping["x"]) and len(chained["x"]) == 3
+
+
 SRC, TRG = torch.ones(7, 4), torch.ones(9, 4)
 
 
@@ -63,6 +83,7 @@ SRC, TRG = torch.ones(7, 4), torch.ones(9, 4)
         ([SRC], 2, ValueError, r"batch\[0\] has shape \(7, 4\), so no dim 2"),
         ([SRC], ["1"], TypeError, "int or None"),
         ({"names": ["a", "b"]}, 0, TypeError, "list of strings"),
+        ({"x": SRC, "labels": [0, 1]}, 0, TypeError, "list of numbers"),
         ([object()], 0, TypeError, r"can't cut batch\[0\]"),
     ],
 )

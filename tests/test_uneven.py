@@ -216,3 +216,10 @@ def test_exchange_tensors_casts_and_moves(me):
     ]
     torch.testing.assert_close(received, expected)
     assert not received[0][1].requires_grad
+
+
+@on_ranks(2, kernels=["cpu"])
+def test_a_sparse_gradient_goes_back_through_a_collective(me):
+    part = torch.ones(2, 3, requires_grad=True)
+    torch.nn.functional.embedding(torch.tensor([3]), all_gather(part), sparse=True).sum().backward()
+    assert part.grad[:, 0].tolist() == [0, 2 * me.rank]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -53,7 +54,13 @@ def split_batch(batch: T, dims: Any = 0, *, group: dist.ProcessGroup | None = No
 def _walk(value: Any, dims: Any, path: str, cut: Callable[[Any, int, str], Any]) -> Any:
     if dims is None or isinstance(value, _SCALARS):
         return value
+    if hasattr(value, "_only_bags"):  # a shardemb.Batch, whose tensors have no batch dimension
+        if not _is_dim(dims) or dims != 0:
+            raise TypeError(f"{path} is a Batch, so its dim must be 0 or None, not {dims!r}")
+        return value._only_bags(lambda bags: cut(bags, 0, path))
     if isinstance(value, (torch.Tensor, np.ndarray)):
+        if getattr(value, "is_nested", False):
+            raise TypeError(f"can't cut {path}, a nested tensor: make it part of a shardemb.Batch")
         if not _is_dim(dims):
             raise TypeError(f"{path} is a tensor, so its dim must be an int or None, not {dims!r}")
         return cut(value, dims, path)
@@ -61,9 +68,11 @@ def _walk(value: Any, dims: Any, path: str, cut: Callable[[Any, int, str], Any])
         dims = [dims] * len(value) if _is_dim(dims) else dims
         if not isinstance(dims, (list, tuple)) or len(dims) != len(value):
             raise ValueError(f"{path} has {len(value)} items, but its dims are {dims!r}")
-        if value and all(isinstance(item, (str, bytes)) for item in value) and None not in dims:
+        plain = all(isinstance(item, _SCALARS) and item is not None for item in value)
+        if value and plain and None not in dims:
+            what = "strings" if isinstance(value[0], (str, bytes)) else "numbers"
             raise TypeError(
-                f"{path} is a list of strings, which may or may not be one for each sample: make "
+                f"{path} is a list of {what}, which may or may not be one for each sample: make "
                 "it a NumPy array to have it cut, or give it the dim None to keep it whole"
             )
         items = [_walk(item, dims[i], f"{path}[{i}]", cut) for i, item in enumerate(value)]
@@ -71,15 +80,20 @@ def _walk(value: Any, dims: Any, path: str, cut: Callable[[Any, int, str], Any])
         return kind(*items) if hasattr(value, "_fields") else kind(items)
     if isinstance(value, Mapping):
         parts = _walk_named(value, dims, path, cut)
-        if type(value) is dict or not isinstance(value, MutableMapping):
+        # A copy of any other mapping may share its contents with the caller's.
+        if type(value) is dict or not isinstance(value, (dict, UserDict)):
             return parts
         mapping = copy.copy(value)
         for key, part in parts.items():
             mapping[key] = part
         return mapping
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-        return dataclasses.replace(value, **_walk_named(fields, dims, path, cut))
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+        # Not `dataclasses.replace`, which would run `__post_init__` a second time.
+        share = copy.copy(value)
+        for name, part in _walk_named(fields, dims, path, cut).items():
+            object.__setattr__(share, name, part)
+        return share
     raise TypeError(f"can't cut {path}, a {type(value).__name__}; the dim None would keep it whole")
 
 

@@ -30,6 +30,15 @@ class Batch:
     def pin_memory(self) -> Batch:
         return self._map(torch.Tensor.pin_memory)
 
+    def _only_bags(self, choose: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+        """For `split_batch`: of each key, the bags whose numbers `choose` keeps."""
+        lengths = self.lengths.reshape(len(self.keys), len(self.lengths) // len(self.keys))
+        kept = torch.zeros_like(lengths, dtype=torch.bool)
+        kept[:, choose(torch.arange(lengths.shape[1], device=lengths.device))] = True
+        mine = kept.flatten().repeat_interleave(self.lengths)
+        weights = None if self.weights is None else self.weights[mine]
+        return Batch(self.keys, self.ids[mine], lengths[kept], weights)
+
     def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         weights = None if self.weights is None else move(self.weights)
         return Batch(self.keys, move(self.ids), move(self.lengths), weights)
@@ -53,11 +62,11 @@ def sources_of(batch: Any) -> list[Source]:
 
 
 def source_of(key: str, ids: Any, offsets: Any = None, weights: Any = None) -> Source:
-    if not _is_jagged(ids):
+    if not is_jagged(ids):
         return Source((key,), ids, Form.FIXED if offsets is None else Form.STARTS, offsets, weights)
     if offsets is not None:
         raise ValueError(f"feature {key!r}: a nested tensor has its own offsets")
-    if weights is not None and not (_is_jagged(weights) and weights.shape == ids.shape):
+    if weights is not None and not (is_jagged(weights) and weights.shape == ids.shape):
         raise ValueError(f"feature {key!r}: weights must be nested with the offsets of the ids")
     ids = ids.contiguous()
     weights = None if weights is None else weights.contiguous().values()
@@ -73,5 +82,5 @@ def _source_of_entry(key: str, value: Any) -> Source:
     return source_of(key, *value)
 
 
-def _is_jagged(value: Any) -> bool:
+def is_jagged(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.jagged

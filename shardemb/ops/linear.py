@@ -37,5 +37,6 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         adjoint, forward = ctx.maps
+        gradients = tuple(gradient.to_dense() for gradient in gradients)
         back = apply(adjoint, forward, gradients) if torch.is_grad_enabled() else adjoint(gradients)
         return None, None, None, None, *back
