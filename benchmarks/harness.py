@@ -56,7 +56,7 @@ class Bench:
         size = 1 << (22 if self.quick else 28)
         source, target = (memory.zeros((size,), torch.uint8, self.device).add_(1) for _ in "st")
         copies = [self._time(lambda _: target.copy_(source), 0, 1) for _ in range(7)]
-        self._copy_bandwidth = 2 * size / statistics.median(copies)
+        self.copy_bandwidth = 2 * size / statistics.median(copies)
 
     def wants(self, name: str) -> bool:
         """Whether the filters admit a row. Ask before building what it needs."""
@@ -95,7 +95,7 @@ class Bench:
             low, median, high = statistics.quantiles(own, n=4, method="inclusive")
             timings[key] = Timing(median, (high - low) / median, peaks[key])
         reasons = {key: call for key, call in contenders.items() if isinstance(call, str)}
-        row = Row(name, variant, timings, reasons, target, bytes_moved, self._copy_bandwidth)
+        row = Row(name, variant, timings, reasons, target, bytes_moved, self.copy_bandwidth)
         self.rows.append(row)
         return row
 

@@ -21,7 +21,15 @@ def run(bench: Bench) -> None:
                 step(0)
                 once = {OURS: Timing(time.perf_counter() - start, 0.0, None)}
             bench.rows.append(
-                Row(f"{name}: build and first step", variant, once, {}, None, None, 1)
+                Row(
+                    f"{name}: build and first step",
+                    variant,
+                    once,
+                    {},
+                    None,
+                    None,
+                    bench.copy_bandwidth,
+                )
             )
             with pretend_ranks(ranks):
                 bench.compare(f"{name}: step", {OURS: step}, variant=variant, seconds=1)

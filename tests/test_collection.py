@@ -225,3 +225,22 @@ def test_each_stage_has_a_range_in_the_profiler(on):
     stages = "bucket exchange_counts send_ids wait_for_ids lookup send_rows assemble"
     stages += " send_gradients update"
     assert {f"shardemb.{name}" for name in stages.split()} <= {e.name for e in profile.events()}
+
+
+@on_ranks(1, 2)
+def test_weights_prefetched_without_gradients_still_get_theirs(on):
+    tables = EmbeddingCollection([Table("a", 6, 3)], "row", device=on.device)
+    ids = torch.tensor([0, 5], device=on.device)
+    weights = torch.ones(2, device=on.device, requires_grad=True)
+    with torch.no_grad():
+        sent = tables.prefetch({"a": (ids, ids[:1], weights)})
+    tables(sent).values.sum().backward()
+    assert_close(weights.grad, tables.full_weight("a")[ids].sum(1))
+
+
+def test_a_second_derivative_through_a_feature_is_refused_by_name():
+    out = EmbeddingCollection([Table("a", 6, 3), Table("b", 6, 3)])(
+        dict.fromkeys("ab", torch.tensor([1]))
+    )
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(out["a"].square().sum(), out.values, create_graph=True)

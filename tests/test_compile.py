@@ -9,6 +9,7 @@ from reference import Feature, Reference
 from support import assert_close
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 from training import Training
 from workers import on_ranks
 
@@ -181,3 +182,28 @@ def test_compiled_gradients_go_where_autograd_is_told_and_no_table_is_copied(on)
     (graph,) = counter.graphs
     examples = [node.meta.get("example_value") for node in graph.graph.nodes]
     assert max(value.numel() for value in examples if isinstance(value, torch.Tensor)) == 24
+
+
+@on_ranks(1, kernels=REAL)
+def test_a_frozen_table_is_not_trained_through_its_full_weight(on):
+    table = shardemb.Embedding(4, 2, device=on.device).requires_grad_(False)
+    optimizer = shardemb.optim.SGD(table.parameters(), 1.0)
+    before = table.full_weight()
+    compiled(lambda: table.full_weight().sum(), "aot_eager")[0]().backward()
+    optimizer.step()
+    assert torch.equal(table.full_weight(), before)
+
+
+@on_ranks(1, 2, kernels=REAL)
+def test_activation_checkpointing_around_a_lookup(on):
+    reference = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Tanh()).to(on.device)
+    model = shardemb.parallelize(copy.deepcopy(reference), "row")
+
+    def block(ids):
+        return shardemb.all_gather(model(ids), sizes=[3] * on.size).square().sum() / on.size
+
+    step_fn, _ = compiled(lambda ids: checkpoint(block, ids, use_reentrant=False), "aot_eager")
+    ids = torch.tensor([1, 8, 1], device=on.device)
+    (step_fn(ids) + reference(ids).square().sum()).backward()
+    assert_close(model[1].weight.grad, reference[1].weight.grad)
+    assert_close(model[0].shard.grad, reference[0].weight.grad[model[0].local_shards()[0].rows])

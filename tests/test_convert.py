@@ -104,6 +104,18 @@ def tied():
     return model
 
 
+def hooked(register):
+    model = nn.Sequential(nn.Embedding(5, 3))
+    register(model[0].weight, lambda _: None)
+    return model
+
+
+def aliased(alias):
+    model = nn.Sequential(nn.Embedding(5, 3))
+    model.kept = alias(model[0])
+    return model
+
+
 def one(**options):
     return nn.Sequential(nn.Embedding(5, 3, **options))
 
@@ -113,6 +125,11 @@ def one(**options):
     [
         (tied(), "auto", ValueError, "'0': its weight is tied to '1.weight'"),
         (nn.Sequential(Scaled(5, 3)), "auto", TypeError, "Scaled has a forward"),
+        (hooked(torch.Tensor.register_hook), "auto", ValueError, "gradient hook"),
+        (hooked(torch.Tensor.register_post_accumulate_grad_hook), "row", ValueError, "hook"),
+        (aliased(lambda table: [table]), "auto", ValueError, "Sequential.kept also refers"),
+        (aliased(lambda table: {"w": table.weight}), "auto", ValueError, "kept also refers"),
+        (aliased(lambda table: table.forward), "auto", ValueError, "kept also refers"),
         (one(scale_grad_by_freq=True), "auto", ValueError, "scale_grad_by_freq"),
         (one(), {"item*": "row"}, ValueError, r"'item\*', which matches no table"),
         (one(), "columns", ValueError, "not 'columns'"),
@@ -140,6 +157,23 @@ def test_an_optimizer_from_before_the_conversion_is_refused():
     original(torch.tensor([1])).sum().backward()
     stale.step()
     assert_close(original.weight[1], before.weight[1] - 1)
+
+
+def test_a_shared_weight_is_not_untied_by_two_conversions():
+    first, second = one(), one()
+    original, second[0].weight = first[0], first[0].weight
+    shardemb.parallelize(first)
+    with pytest.raises(ValueError, match="Call parallelize once"):
+        shardemb.parallelize(second)
+    assert torch.equal(shardemb.parallelize(original).full_weight(), original.weight)
+
+
+def test_only_new_values_advance_the_generator():
+    model, state = one(), torch.get_rng_state()
+    shardemb.parallelize(model)
+    shardemb.Embedding.from_pretrained(torch.ones(2, 2))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not torch.equal(*(shardemb.Embedding(2, 2).full_weight() for _ in "ab"))
 
 
 def test_a_launcher_without_a_process_group_is_an_error(monkeypatch):

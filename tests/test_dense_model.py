@@ -174,3 +174,28 @@ def test_a_scaled_mixed_precision_model_equals_the_unsharded_one(on):
                 optimizer.zero_grad()
             scaler.update()
     assert_same_state(model, reference, torch.float16)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.spare, self.items, self.top = nn.Linear(1, 4), nn.Embedding(6, 4), nn.Linear(4, 1)
+
+    def forward(self, ids, branch):
+        extra = self.spare(ids[:, None].float()) if branch else 0
+        return self.top(self.items(ids) + extra).square().mean()
+
+
+@on_ranks(2)
+def test_ranks_may_leave_different_dense_parameters_unused(on):
+    reference = Branching().to(on.device)
+    model = shardemb.parallelize(copy.deepcopy(reference), "column")
+    wrapped = shardemb.data_parallel(model, find_unused_parameters=True)
+    optimizer = torch.optim.SGD([*model.parameters(), *reference.parameters()], lr=0.01)
+    ids = torch.tensor([0, 5, 2], device=on.device)
+    for step in range(3):
+        wrapped(ids, step % 2 == on.rank).backward()
+        ((reference(ids, True) + reference(ids, False)) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same_state(model, reference)

@@ -197,3 +197,17 @@ def test_where_the_host_does_not_wait_the_step_is_voided_and_the_error_comes_lat
             with pytest.raises(error, match=f"rank {on.size - 1}: .*{message}"):
                 module.check() if number % 2 else module(good)
             module.check()
+
+
+@on_ranks(1, 2, kernels=["cpu", "emulator"])
+def test_with_static_shapes_each_prefetched_batch_keeps_its_own_fault(on):
+    module = collection(on, "row", static_shapes=True)
+    good, cases = static_cases(on.device)
+    expected = module(good).values
+    for first, second in zip(cases, cases[::-1], strict=True):
+        sent = [module.prefetch(b if on.rank == 0 else good) for b in (first[2], good, second[2])]
+        with pytest.raises(first[0], match=first[1]):
+            module(sent[0])
+        assert torch.equal(module(sent[1]).values, expected)
+        with pytest.raises(second[0], match=second[1]):
+            module(sent[2])

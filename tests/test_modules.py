@@ -225,3 +225,23 @@ def test_weight_is_refused_with_the_alternatives():
     with pytest.raises(AttributeError):
         table.padding_idx = 1
     assert repr(table) == "Embedding(3, 2, local=[0:3, 0:2])"
+
+
+@on_ranks(2)
+def test_scores_of_a_frozen_table_when_one_rank_alone_wants_a_gradient(on):
+    weight = torch.randn(5, 4, device=on.device)
+    table = shardemb.Embedding.from_pretrained(weight, sharding="column")
+    query = torch.randn(3, 4, device=on.device, requires_grad=on.rank == 0)
+    table.scores(query).sum().backward()
+    if on.rank == 0:
+        assert_close(query.grad, weight.sum(0).expand(3, 4))
+    assert not table.scores(query.detach()).requires_grad
+
+
+@on_ranks(1, 2)
+def test_jagged_ids_may_have_more_dimensions(on):
+    table = shardemb.Embedding(9, 4, sharding="row", device=on.device)
+    ids, offsets = torch.randint(9, (5, 3)).to(on.device), torch.tensor([0, 2, 5]).to(on.device)
+    rows = table(torch.nested.nested_tensor_from_jagged(ids, offsets))
+    assert torch.equal(rows.values(), table.full_weight()[ids])
+    assert torch.equal(rows.offsets(), offsets)

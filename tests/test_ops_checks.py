@@ -108,7 +108,7 @@ def damage(rng, value):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_damaged_arguments_are_refused_or_harmless(device, name):
-    """Under ASan, on the emulator and on the CPU kernels, a stray access ends the process."""
+    """On the emulator this also runs under ASan, where a stray access ends the process."""
     rng, refused, trials = random.Random(name), 0, 400
     valid = calls(device)[name]
     for _ in range(trials):

@@ -228,3 +228,40 @@ def test_large_buffers_are_reused_once_nothing_refers_to_them():
     assert second.data_ptr() != address
     del view
     assert memory.empty((1 << 20,), torch.int32, cpu).data_ptr() == address
+
+
+@pytest.mark.parametrize("stepped", [False, True])
+@pytest.mark.parametrize("change", ["double", "float", "share_memory"])
+@on_ranks(1, 2)
+def test_a_pending_gradient_follows_a_table_that_is_cast(on, change, stepped):
+    table = zeros(device=on.device, sharding="column")
+    optimizer = shardemb.optim.RowwiseAdagrad(table.parameters(), lr=1.0)
+    ids = torch.tensor([1], device=on.device)
+    table(ids).sum().backward()
+    if stepped:
+        optimizer.zero_grad(set_to_none=False)
+    getattr(table, change)()
+    table(ids + 1).sum().backward()
+    optimizer.step()
+    assert table.full_weight()[:, 0].tolist() == pytest.approx([0, 0 if stepped else -1, -1, 0])
+
+
+def test_a_table_frozen_before_backward_is_not_trained():
+    table = zeros()
+    optimizer = shardemb.optim.SGD(table.parameters(), lr=1.0)
+    loss = table(torch.tensor([1])).sum()
+    table.requires_grad_(False)
+    loss.backward()
+    optimizer.step()
+    assert not table.full_weight().any()
+
+
+def test_cleared_state_starts_afresh():
+    table = zeros()
+    optimizer = shardemb.optim.Adagrad(table.parameters(), lr=1.0)
+    for _ in range(2):
+        table(torch.tensor([1])).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        optimizer.state.clear()
+    assert table.full_weight()[1].tolist() == [-2, -2]

@@ -28,6 +28,9 @@ class Transfer:
             self._sent = None
         return self._received
 
+    def buffers(self) -> tuple[torch.Tensor | None, ...]:
+        return self._sent, self._received
+
     def __del__(self) -> None:
         # A result may be dropped unread, but not while it is in flight. If the exchange failed, the
         # next collective will say so.

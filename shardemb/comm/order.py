@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import torch
 from torch._library.effects import EffectType
+from torch.utils.checkpoint import CheckpointPolicy
 
 
 def keep_order(op: Any) -> None:
@@ -25,6 +27,23 @@ def keep_order(op: Any) -> None:
         return fake(*args, **kwargs)
 
     op.register_fake(traced)
+
+
+def never_recompute() -> None:
+    """For the backward of such an op: activation checkpointing would run the forward one again."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    for node in mode.tracer.graph.nodes if mode else ():
+        if node.target is torch.ops.higher_order.with_effects and "recompute" in node.meta:
+            _save(node)
+
+
+def _save(node: torch.fx.Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for user in node.users:
+        if user.target is operator.getitem:
+            _save(user)
 
 
 @functools.cache

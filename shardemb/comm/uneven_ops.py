@@ -10,7 +10,7 @@ import torch.distributed as dist
 from shardemb.comm import tensors
 from shardemb.comm.announce import Announcement, announce, sizes_along
 from shardemb.comm.group import Group
-from shardemb.comm.order import keep_order
+from shardemb.comm.order import keep_order, never_recompute
 from shardemb.ops.pack_layout import PackLayout, decode, encode
 from shardemb.ops.pack_ops import gradients_for
 
@@ -87,13 +87,17 @@ def _remember_sizes(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.back = dim, tensor.shape[dim], not gather, group
 
 
-all_to_all.register_autograd(
-    lambda ctx, gradients: gradients_for(ctx, all_to_all(gradients, *ctx.back)),
-    setup_context=_remember_senders,
-)
+def _backward_through(op: Any) -> Any:
+    def backward(ctx: Any, gradients: Any) -> Any:
+        never_recompute()
+        return gradients_for(ctx, op(gradients, *ctx.saved_tensors, *ctx.back))
+
+    return backward
+
+
+all_to_all.register_autograd(_backward_through(all_to_all), setup_context=_remember_senders)
 gather_or_scatter.register_autograd(
-    lambda ctx, grad: gradients_for(ctx, gather_or_scatter(grad, *ctx.saved_tensors, *ctx.back)),
-    setup_context=_remember_sizes,
+    _backward_through(gather_or_scatter), setup_context=_remember_sizes
 )
 keep_order(all_to_all)
 keep_order(gather_sizes)

@@ -23,6 +23,10 @@ class Call(ABC):
 
     tables: Sequence[ShardedTable]
 
+    def inputs(self) -> list[torch.Tensor]:
+        """Before `forward`: what `backward` will give gradients for, beside the tables."""
+        return []
+
     @abstractmethod
     def forward(self) -> tuple[list[torch.Tensor], Gradients]:
         """The outputs, and the tensors that `backward` needs."""
@@ -41,10 +45,10 @@ class Call(ABC):
         """The inputs' gradients and the tables'."""
 
 
-def run(call: Call, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def run(call: Call) -> Sequence[torch.Tensor]:
     if not torch.is_grad_enabled():
         return call.forward()[0]
-    return _Eager.apply(call, *[table.parameter for table in call.tables], *inputs)
+    return _Eager.apply(call, *[table.parameter for table in call.tables], *call.inputs())
 
 
 class _Eager(torch.autograd.Function):
@@ -67,6 +71,11 @@ class _Eager(torch.autograd.Function):
         return None, *deliver(ctx, call.tables, contributions), *inputs
 
 
+def backward_for_others(device: torch.device) -> torch.Tensor:
+    """An input that brings this rank to backward for another's sake, if nothing here is trained."""
+    return torch.empty(0, device=device, requires_grad=True)
+
+
 def refuse_double_backward() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError("shardemb's modules don't support create_graph=True")
@@ -83,6 +92,8 @@ def deliver(
     everything = torch.autograd._is_checkpoint_valid()
     for contribution in contributions:
         table = contribution.table
+        if not table.parameter.requires_grad:
+            continue
         accumulated = everything or _is_accumulated(node.next_functions[tables.index(table)][0])
         if accumulated and table.optimizers:
             stored.append(contribution)

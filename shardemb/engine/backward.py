@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shardemb import ops
-from shardemb.engine import records
+from shardemb.engine import autograd, records
 from shardemb.engine.autograd import Call, Gradients, Keep
 from shardemb.engine.delivery import Contribution
 from shardemb.engine.lookup import Arrival, Request
@@ -39,11 +39,9 @@ class LookupCall(Call):
             slot += source.ids.numel()
 
     def inputs(self) -> list[torch.Tensor]:
-        """Before `forward`: what `backward` will give gradients for, beside the tables."""
         if not self._schedule.counts.learned:
             return []
-        # Another rank's weights need this rank's backward, even if nothing here is trained.
-        return [*self._weights, torch.empty(0, device=self._engine.device, requires_grad=True)]
+        return [*self._weights, autograd.backward_for_others(self._engine.device)]
 
     def forward(self) -> tuple[list[torch.Tensor], Gradients]:
         assert self._request is not None
@@ -186,6 +184,7 @@ class Split(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        autograd.refuse_double_backward()
         whole = memory.empty(*ctx.like)
         features = ctx.call.features_in(ctx.output)
         unused = [f for f, gradient in zip(features, gradients, strict=True) if gradient is None]

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from shardemb.comm.order import keep_order
+from shardemb.comm.order import keep_order, never_recompute
 from shardemb.engine import autograd, tickets
 from shardemb.engine.autograd import Call
 from shardemb.engine.delivery import Contribution
@@ -170,6 +170,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _differentiate(ctx: Any, gradients: Tensors) -> tuple[Any, ...]:
+    never_recompute()
     ticket, *like = ctx.saved_tensors
     anchor, *inputs = _backward(ticket, list(gradients), [tensor.detach() for tensor in like])
     return None, anchor, inputs, None, None, None

@@ -60,6 +60,12 @@ def materialize(contributions: Sequence[Contribution]) -> dict[ShardedTable, tor
     return dense
 
 
+def expand_compact(table: ShardedTable) -> None:
+    """Make a compact `.grad` a COO one, which torch can move and cast."""
+    terms = compact.terms_of(table)
+    table.parameter.grad = _sparse_gradients(records.merge(ShardSet([table]), [terms]))[table]
+
+
 def _merged(tables: list[ShardedTable], terms: dict[ShardedTable, list[Term]]) -> Record:
     known = terms[tables[0]][0].record.shards
     shards = known if known.tables == tables else ShardSet(tables)

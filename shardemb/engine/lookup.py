@@ -17,7 +17,7 @@ from shardemb.engine.renorm import Renorm
 from shardemb.engine.replicas import ReplicaSum
 from shardemb.engine.schedule import Schedule
 from shardemb.engine.staging import Source, Staged, Stager
-from shardemb.engine.static import Promise
+from shardemb.engine.static import Promise, Verdict
 from shardemb.engine.table import ShardedTable, ShardSet
 from shardemb.layout.route import Path, Route
 from shardemb.layout.table import Table
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     schedule: Schedule
     shapes: Sequence[Shape]  # of the outputs
     transfer: Transfer | None
-    flag: torch.Tensor | None  # with static shapes, whether this rank has a fault
+    verdict: Verdict  # with static shapes, whether this rank has a fault
     void: bool  # the batch broke that promise, and zeros went in its place
 
 
@@ -76,7 +76,7 @@ class Engine:
         self._arrival: Arrival | None = None
         powers = dict.fromkeys(spec.norm_type for spec in specs if spec.max_norm is not None)
         self._renorms = [Renorm(self.shards, specs, power) for power in powers]
-        self._no_fault = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self._no_fault = Verdict(torch.zeros(1, dtype=torch.int64, device=self.device))
         # No cell writes the output of a table without rows.
         self._clears_outputs = any(spec.rows == 0 for spec in specs)
         summed = route.local[route.features["path"][route.local["feature"]] == Path.SUMMED]
@@ -90,8 +90,13 @@ class Engine:
         self.bytes_sent = self.samples = 0
         self.ids_served = np.zeros(len(self.shards.plan), np.int64)
 
-    def request(self, parse: Callable[..., Sequence[Source]], *batch: Any) -> Request:
-        """Check a batch and send its ids. What `parse(*batch)` raises is raised on every rank."""
+    def request(
+        self, parse: Callable[..., Sequence[Source]], *batch: Any, ahead: bool = False
+    ) -> Request:
+        """Check a batch and send its ids. What `parse(*batch)` raises is raised on every rank.
+
+        A batch sent `ahead` may be looked up with gradients, even if they are off now.
+        """
         self.settle()
         sources: Sequence[Source] = ()
         staged: Staged | Exception
@@ -100,28 +105,29 @@ class Engine:
             try:
                 sources = parse(*batch)
                 staged = self._stager.stage(sources)
-                if staged.arrangement.has_weights and torch.is_grad_enabled():
+                if staged.arrangement.has_weights and (ahead or torch.is_grad_enabled()):
                     learned = any(
                         s.weights is not None and s.weights.requires_grad for s in sources
                     )
             except Exception as error:
                 staged = error
-        flag, given = None, staged
+        verdict, given = self._no_fault, staged
         if self._promise is None:
             with stage("shardemb.exchange_counts"):
                 counts = self._exchange_counts(staged, learned)
             self.bytes_sent += self._exchange_counts.bytes_sent
         else:
-            staged, counts, flag = self._promise.admit(staged, learned)
+            staged, counts, verdict = self._promise.admit(staged, learned)
         assert isinstance(staged, Staged)
         schedule = self._schedule(staged.arrangement, counts)
         if self.route.static and self._promise is None:
             self._make_promise(schedule)
-        transfer = self._send_ids(staged, schedule, flag) if self.route.travels else None
+        transfer = self._send_ids(staged, schedule, verdict.flag) if self.route.travels else None
         shapes: Sequence[Shape] = schedule.output_shapes
         if isinstance(given, Staged) and (given is not staged or self.route.unpooled):
             shapes = self._output_shapes(sources, given.arrangement.bags, shapes)
-        return Request(self, sources, staged, schedule, shapes, transfer, flag, given is not staged)
+        void = given is not staged
+        return Request(self, sources, staged, schedule, shapes, transfer, verdict, void)
 
     def answer(self, request: Request) -> tuple[list[torch.Tensor], list[Any], Arrival | None]:
         """Look up what all ranks asked for. Returns the outputs, and what backward needs."""
@@ -132,9 +138,7 @@ class Engine:
             with stage("shardemb.wait_for_ids"):
                 received = request.transfer.wait()
         if route.static and self._promise is not None:
-            veto = self._promise.review(
-                request.flag if request.flag is not None else self._no_fault, received
-            )
+            veto = self._promise.review(request.verdict, received)
         saved = [*staged[1:5], received, veto]
         inputs = self.job_inputs(*staged[1:4], received)
         for renorm in self._renorms:
@@ -198,11 +202,11 @@ class Engine:
         learned = schedule.counts.learned or any(self.group.gather_objects(unknown))
         self._promise = Promise(self._stager, self.group, schedule, learned)
 
-    def _send_ids(self, staged: Staged, schedule: Schedule, flag: torch.Tensor | None) -> Transfer:
+    def _send_ids(self, staged: Staged, schedule: Schedule, flag: torch.Tensor) -> Transfer:
         with stage("shardemb.send_ids"):
             sent = schedule.sent_ids.layout
             buffer = memory.empty((sent.total,), torch.uint8, self.device)
-            sources = [*staged[1:4], self._no_fault if flag is None else flag]
+            sources = [*staged[1:4], flag]
             ops.tile_copy(sources, typed_views(buffer, id_dtypes(self.route)), schedule.id_tiles)
             return self.start_exchange(buffer, sent, schedule.received_ids.layout)
 

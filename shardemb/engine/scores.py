@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardemb.comm.tensors import exchange_tensors
-from shardemb.engine.autograd import Call, Gradients, Keep
+from shardemb.engine.autograd import Call, Gradients, Keep, backward_for_others
 from shardemb.engine.delivery import Contribution
 from shardemb.engine.table import ShardedTable
 from shardemb.engine.whole import rectangles_by_rank
@@ -39,14 +39,19 @@ class ScoresCall(Call):
 
         error = self._refusal(query, autocast is not None)
         count = -1 if error else query.shape[:-1].numel()
-        self._counts = [count]
+        # One word says both how many queries a rank has, and whether they want a gradient.
+        words = [2 * count + (not error and query.requires_grad)]
         if group.size > 1:
             ones = [1] * group.size
-            mine = torch.full((group.size,), count, device=device)
-            self._counts = group.exchange(mine, ones, ones).tolist()
+            mine = torch.full((group.size,), words[0], device=device)
+            words = group.exchange(mine, ones, ones).tolist()
+        self._counts, self._learned = [w // 2 for w in words], any(w % 2 for w in words)
         if -1 in self._counts:
             group.agree(error)
         self._shape, self._query_dtype = query.shape, query.dtype
+
+    def inputs(self) -> list[torch.Tensor]:
+        return [self._query, backward_for_others(self._query.device).requires_grad_(self._learned)]
 
     def forward(self) -> tuple[list[torch.Tensor], Gradients]:
         table, count = self._table, self._counts[self._table.group.rank]
@@ -63,7 +68,7 @@ class ScoresCall(Call):
     ) -> tuple[Gradients, list[Contribution]]:
         table, count, (gradient,) = self._table, self._counts[self._table.group.rank], gradients
         if gradient is None:
-            return [None], []
+            return [None, None], []
         with torch.autocast(gradient.device.type, enabled=False):
             parts = self._spread(gradient.reshape(count, table.rows), _ROWS)
             products = [g @ w for g, w in zip(parts, self._weights(), strict=True)]
@@ -77,7 +82,7 @@ class ScoresCall(Call):
                 if self._replicated:
                     table.group.all_reduce(total)
                 contributions.append(Contribution(table, total))
-        return [query_gradient.to(self._query_dtype)], contributions
+        return [query_gradient.to(self._query_dtype), None], contributions
 
     def _weights(self) -> list[torch.Tensor]:
         return [view.to(self._dtype).to(self._working) for view in self._table.views()]

@@ -32,6 +32,14 @@ class _Expectation(NamedTuple):
     order: torch.Tensor
 
 
+class Verdict(NamedTuple):
+    """This rank's on one batch. It stays with the batch, since several may be on their way."""
+
+    flag: torch.Tensor
+    error: Exception | None = None  # what the host saw
+    fault: torch.Tensor | None = None  # the flag, the report, and the order of its features
+
+
 class Promise:
     def __init__(self, stager: Stager, group: Group, first: Schedule, learned: bool) -> None:
         self._stager, self._group, self._first, self._learned = stager, group, first, learned
@@ -45,34 +53,37 @@ class Promise:
             if stager.route.travels:
                 self._headers = torch.from_numpy(first.received_ids.headers_at).to(device)
             self._vetoed = torch.zeros(1, dtype=torch.int64, device=device)
-            # This rank's first fault on the device: a flag, the report, the order of its features.
+            # This rank's first, as in a Verdict.
             self._fault = self._vetoed.new_zeros(1 + STATUS_SIZE + 2 * features)
 
-    def admit(
-        self, staged: Staged | Exception, learned: bool
-    ) -> tuple[Staged, Counts, torch.Tensor]:
-        """What to send, its counts, and this rank's flag. A broken batch is sent as zeros."""
+    def admit(self, staged: Staged | Exception, learned: bool) -> tuple[Staged, Counts, Verdict]:
+        """What to send, and its counts. A broken batch is sent as zeros.
+
+        This may run on a side stream, so it changes nothing here.
+        """
+        error = staged if isinstance(staged, Exception) else self._breach(staged, learned)
+        if error is not None:
+            staged = self._stager.allocate(self._first.arrangement, sum(self._first.counts.staged))
+            for tensor in staged[1:]:
+                tensor.zero_()
+            verdict = Verdict(torch.ones_like(self._vetoed), error)
+            return staged, self._expect(staged.arrangement).counts, verdict
+        assert isinstance(staged, Staged)
+        expected = self._expect(staged.arrangement)
+        flag = (staged.report != expected.report).any().long().view(1)
+        fault = torch.cat([flag, staged.report, expected.order])
+        return staged, expected.counts, Verdict(flag, None, fault)
+
+    def review(self, verdict: Verdict, received: torch.Tensor | None) -> torch.Tensor | None:
+        """The veto of a call, from every rank's flag; None where errors are raised at once."""
         if len(self._history) >= _CALLS_OF_GRACE and not self._capturing():
             vetoed, copied = self._history.popleft()
             if copied is not None:
                 copied.synchronize()
             self._raise_if(bool(vetoed.numpy()[0]))
-        error = staged if isinstance(staged, Exception) else self._breach(staged, learned)
-        if error is not None:
-            self._error = self._error or error
-            staged = self._stager.allocate(self._first.arrangement, sum(self._first.counts.staged))
-            for tensor in staged[1:]:
-                tensor.zero_()
-            return staged, self._expect(staged.arrangement).counts, torch.ones_like(self._vetoed)
-        assert isinstance(staged, Staged)
-        expected = self._expect(staged.arrangement)
-        flag = (staged.report != expected.report).any().long().view(1)
-        fault = torch.cat([flag, staged.report, expected.order])
-        torch.where(self._fault[:1] != 0, self._fault, fault, out=self._fault)
-        return staged, expected.counts, flag
-
-    def review(self, flag: torch.Tensor, received: torch.Tensor | None) -> torch.Tensor | None:
-        """The veto of a call, from every rank's flag; None where errors are raised at once."""
+        flag, self._error = verdict.flag, self._error or verdict.error
+        if verdict.fault is not None:
+            torch.where(self._fault[:1] != 0, self._fault, verdict.fault, out=self._fault)
         if received is not None and self._headers is not None:
             flag = received.view(torch.int32)[self._headers].amax().long().view(1)
         if not defers_errors(flag.device):

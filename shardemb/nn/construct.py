@@ -22,6 +22,7 @@ class Blueprint(NamedTuple):
     sharding: Sharding
     devices: Sequence[Device]
     options: Mapping[str, object]  # whatever else the ranks must agree on
+    random: bool = True  # some table needs initial values
 
 
 def build_tables(
@@ -30,14 +31,14 @@ def build_tables(
     """Tables of zeros. `draw` checks the caller's arguments; what it raises, every rank raises."""
     error = None
     try:
-        specs, sharding, devices, options = draw()
+        specs, sharding, devices, options, random = draw()
         if grad_reduction not in ("mean", "sum"):
             raise ValueError(f'grad_reduction must be "mean" or "sum", not {grad_reduction!r}')
         grids = resolve(sharding, specs, group.size)
         facts: dict[str, object] = {f"table {spec.name!r}": spec for spec in specs}
         facts |= {f"the layout of table {name!r}": grid for name, grid in grids.items()}
         facts |= {"the tables' order": list(grids), "seed": seed, "grad_reduction": grad_reduction}
-        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else operator.index(seed)
+        seed = _new_seed(advance=random) if seed is None else operator.index(seed)
     except Exception as caught:
         error = caught
     seed = group.agree(error, seed)[0]
@@ -53,6 +54,12 @@ def build_tables(
 
     group.together(allocate)
     return specs, tables
+
+
+def _new_seed(advance: bool) -> int:
+    """Converting given weights leaves the generator alone, so that dropout is as without it."""
+    generator = torch.default_generator if advance else torch.default_generator.clone_state()
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
 
 
 def require_agreement(group: Group, facts: Mapping[str, object]) -> None:

@@ -20,9 +20,9 @@ from shardemb.layout.table import Table
 from shardemb.nn import guards, state_dict
 from shardemb.nn.construct import Blueprint, Device, build_tables
 from shardemb.nn.embedding import Embedding, EmbeddingBag, SingleTable, describe
+from shardemb.nn.guards import Stock
 
 Model = TypeVar("Model", bound=nn.Module)
-_Stock = nn.Embedding | nn.EmbeddingBag
 
 _HOOKS = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
@@ -47,16 +47,16 @@ def parallelize(
     stock = {
         path: module
         for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, _Stock)
+        if isinstance(module, Stock)
     }
     # A weight's table takes its name from the first module that holds it.
     holders: dict[int, str] = {}
     specs: dict[str, Table] = {}
 
     def draw() -> Blueprint:
-        _check_convertible(model, stock)
+        guards.check_convertible(model, stock)
         for path, module in stock.items():
-            specs[path] = _describe(holders.setdefault(id(module.weight), path), module)
+            specs[path] = describe_stock(holders.setdefault(id(module.weight), path), module)
         firsts = {specs[path].name: stock[path].weight for path in holders.values()}
         facts = {
             f"the weight of {name!r} (on meta, trained)": (weight.is_meta, weight.requires_grad)
@@ -67,6 +67,7 @@ def parallelize(
             with_aliases(sharding, {path: spec.name for path, spec in specs.items()}),
             [_device_for(weight, device) for weight in firsts.values()],
             facts | {f"module {path!r}": spec for path, spec in specs.items()},
+            any(weight.is_meta for weight in firsts.values()),
         )
 
     _, built = build_tables(draw, Group(group), None, grad_reduction)
@@ -78,12 +79,12 @@ def parallelize(
         else:
             scatter(table, weight)
         table.parameter.requires_grad_(weight.requires_grad)
-        guards.supersede(weight, table)
 
     replacements: dict[nn.Module, Any] = {}
     for path, module in stock.items():
         if module not in replacements:
             replacements[module] = _replacement(module, specs[path], tables[id(module.weight)])
+            guards.supersede(module, tables[id(module.weight)])
         if not path:
             return replacements[module]
         parent, _, name = path.rpartition(".")
@@ -109,6 +110,9 @@ def data_parallel(model: nn.Module, **ddp_options: Any) -> nn.Module:
     group = Group(ddp_options.get("process_group"))
     dense = dense_parameters(model)
     if dist.is_initialized() and any(parameter.requires_grad for parameter in dense):
+        varies = ddp_options.get("find_unused_parameters") or ddp_options.get("static_graph")
+        if varies and any(table.group == group for table in tables.values()):
+            ddp_options["process_group"] = _second_group(group)
         # DDP reads this list from the root module alone, and spells the root's own names two ways.
         ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *tables]
         ignored += [f".{name}" for name in tables if "." not in name]
@@ -118,6 +122,16 @@ def data_parallel(model: nn.Module, **ddp_options: Any) -> nn.Module:
         tensor.detach().copy_(group.broadcast_object(tensor.detach().cpu()))
     model.no_sync = contextlib.nullcontext  # type: ignore[assignment]
     return model
+
+
+def _second_group(group: Group) -> dist.ProcessGroup:
+    """With unused parameters, DDP's collectives fall between the tables' differently on each rank."""
+    if group.given is not None:
+        raise ValueError(
+            "with find_unused_parameters or static_graph, DDP can't share the tables' group: make "
+            "a second group of the same ranks, and pass it as process_group"
+        )
+    return dist.new_group()
 
 
 def table_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -141,29 +155,7 @@ def with_aliases(sharding: Sharding, names: Mapping[str, str]) -> Sharding:
     return renamed
 
 
-def _check_convertible(model: nn.Module, stock: Mapping[str, _Stock]) -> None:
-    for path, module in stock.items():
-        kind = nn.Embedding if isinstance(module, nn.Embedding) else nn.EmbeddingBag
-        plain = list(module.state_dict()) == ["weight"] and type(module.weight) is nn.Parameter
-        if not plain or getattr(module.forward, "__func__", None) is not kind.forward:
-            raise TypeError(
-                f"can't shard {path!r}: {type(module).__name__} has a forward or state of its own, "
-                f"which would be lost. Give it an nn.{kind.__name__} as a submodule instead."
-            )
-    holders = {id(module.weight): path for path, module in stock.items()}
-    for path, other in model.named_modules():
-        wrapper = isinstance(other, (nn.DataParallel, DistributedDataParallel))
-        if wrapper and any(id(parameter) in holders for parameter in other.parameters()):
-            raise RuntimeError(guards.refusal(other))
-        for name, parameter in other.named_parameters(path, recurse=False):
-            if id(parameter) in holders and not isinstance(other, _Stock):
-                raise ValueError(
-                    f"can't shard {holders[id(parameter)]!r}: its weight is tied to {name!r}. "
-                    "Untie them, and compute that layer with the table's scores(query)."
-                )
-
-
-def _describe(name: str, module: _Stock) -> Table:
+def describe_stock(name: str, module: Stock) -> Table:
     rows, dim = module.weight.shape
     mode = module.mode if isinstance(module, nn.EmbeddingBag) else None
     options = module.max_norm, module.norm_type, module.scale_grad_by_freq, module.sparse
@@ -177,7 +169,7 @@ def _device_for(weight: torch.Tensor, device: Device) -> Device:
     return "cpu" if torch.get_default_device().type == "meta" else None
 
 
-def _replacement(module: _Stock, spec: Table, table: ShardedTable) -> SingleTable:
+def _replacement(module: Stock, spec: Table, table: ShardedTable) -> SingleTable:
     kind = EmbeddingBag if isinstance(module, nn.EmbeddingBag) else Embedding
     new = kind.__new__(kind)
     nn.Module.__init__(new)

@@ -16,7 +16,7 @@ from shardemb.engine.whole import scatter
 from shardemb.layout.sharding import Sharding
 from shardemb.layout.table import Table
 from shardemb.nn import traced
-from shardemb.nn.batch import source_of
+from shardemb.nn.batch import is_jagged, source_of
 from shardemb.nn.construct import Blueprint, Device, build_tables
 from shardemb.nn.module import ShardedModule
 from shardemb.ops.plans import Form
@@ -84,7 +84,8 @@ class SingleTable(ShardedModule):
                 shapes = f"{tuple(weight.shape)}, not {(table.rows, table.dim)}"
                 raise ValueError(f"the given weight has shape {shapes}")
             place = weight.device if device is None and weight is not None else device
-            return Blueprint([table], sharding, [place], {"a given weight": weight is not None})
+            options = {"a given weight": weight is not None}
+            return Blueprint([table], sharding, [place], options, weight is None or weight.is_meta)
 
         (table_spec,), (table,) = build_tables(draw, Group(group), seed, grad_reduction)
         self._hold(table_spec, table)
@@ -176,10 +177,10 @@ class Embedding(SingleTable):
         return cls._from_pretrained(embeddings, freeze, *options, **named)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        rows = self._look_up(input)
-        if input.is_nested:
-            return torch.nested.nested_tensor_from_jagged(rows, input.contiguous().offsets())  # type: ignore[attr-defined]
-        return rows
+        if not is_jagged(input):
+            return self._look_up(input)
+        ids: Any = input.contiguous()
+        return torch.nested.nested_tensor_from_jagged(self._look_up(ids.values()), ids.offsets())
 
 
 class EmbeddingBag(SingleTable):

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shardemb.engine import autograd, tickets
+from shardemb.engine import autograd, delivery, tickets
 from shardemb.engine.backward import LookupCall
+from shardemb.engine.compact import CompactGradient
 from shardemb.engine.lookup import Engine, Request
 from shardemb.engine.scores import ScoresCall, autocast_dtype
 from shardemb.engine.table import ShardedTable
@@ -112,19 +113,19 @@ class ShardedModule(nn.Module):
 
     def _answer(self, request: Request) -> tuple[Sequence[torch.Tensor], LookupCall]:
         call = LookupCall(request)
-        return autograd.run(call, call.inputs()), call
+        return autograd.run(call), call
 
     def _full_weight(self, number: int) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return traced.full_weight(self, number)
-        return autograd.run(FullWeightCall(self._settled(number)), ())[0]
+        return autograd.run(FullWeightCall(self._settled(number)))[0]
 
     def _scores(self, number: int, query: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return traced.scores(self, number, query)
         table = self._settled(number)
         autocast = autocast_dtype(table.parameter.device, table.parameter.dtype)
-        return autograd.run(ScoresCall(table, query, autocast), (query,))[0]
+        return autograd.run(ScoresCall(table, query, autocast))[0]
 
     def _settled(self, number: int) -> ShardedTable:
         engine = self._engine()
@@ -133,12 +134,24 @@ class ShardedModule(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         before = [(p, p.device, p.dtype) for p in (t.parameter for t in self._tables.values())]
-        super()._apply(fn, recurse)
-        for (name, table), (old, *kind) in zip(self._tables.items(), before, strict=True):
-            new = self._parameters[name]
-            if new is not None and (new is not old or [new.device, new.dtype] != kind):
-                table.bind(new)
-        return self
+        # Torch would give `fn` a compact gradient too, which has no storage.
+        aside = {}
+        for table, (old, *kind) in zip(self._tables.values(), before, strict=True):
+            if type(old.grad) is CompactGradient:
+                sample = fn(old.new_empty(0))
+                if [sample.device, sample.dtype] == kind:
+                    aside[table], old.grad = old.grad, None
+                else:
+                    delivery.expand_compact(table)
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            for (name, table), (old, *kind) in zip(self._tables.items(), before, strict=True):
+                new = self._parameters[name]
+                if new is not None and (new is not old or [new.device, new.dtype] != kind):
+                    table.bind(new)
+            for table, gradient in aside.items():
+                table.parameter.grad = gradient
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -29,13 +29,14 @@ class SentAhead:
     def __init__(self, engine: Engine, batch: Any) -> None:
         self._ready = None
         if engine.device.type != "cuda":
-            self.request = engine.request(sources_of, batch)
+            self.request = engine.request(_sources, batch, ahead=True)
             return
         # On a stream of its own, the copy and the read of the counts wait for no earlier kernel.
         engine.settle()
         main, side = torch.cuda.current_stream(engine.device), _side_stream(engine.device)
         with torch.cuda.stream(side):
-            self.request = engine.request(_moved_sources, batch, engine.device, main, side)
+            arguments = batch, engine.device, main, side
+            self.request = engine.request(_moved_sources, *arguments, ahead=True)
             self._ready = side.record_event()
 
     def claim(self, engine: Engine) -> Request:
@@ -48,8 +49,10 @@ class SentAhead:
         if self._ready is not None:
             main = torch.cuda.current_stream(engine.device)
             main.wait_event(self._ready)
-            received = None if request.transfer is None else request.transfer.wait()
-            for tensor in (*request.staged[1:], request.flag, received):
+            # They belong to the side stream, which would reuse them without waiting for this one.
+            buffers = () if request.transfer is None else request.transfer.buffers()
+            verdict = request.verdict
+            for tensor in (*request.staged[1:], verdict.flag, verdict.fault, *buffers):
                 if tensor is not None:
                     tensor.record_stream(main)
         return request
@@ -60,6 +63,10 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+_sources = torch.enable_grad()(sources_of)
+
+
+@torch.enable_grad()
 def _moved_sources(
     batch: Any, device: torch.device, main: torch.cuda.Stream, side: torch.cuda.Stream
 ) -> list[Source]:

@@ -126,7 +126,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self, group: dict[str, Any], bundle: Bundle, record: Record, veto: torch.Tensor | None
     ) -> None:
         parameters = bundle.shards.parameters
-        states = [self.state[parameter] for parameter in parameters]
+        states = [self.state[t.parameter] or self._prepare_state(t) for t in bundle.shards.tables]
         moments: list[list[torch.Tensor]] = [[], []]
         for place, name in enumerate(self._state_names):
             moments[place] = [state[name] for state in states]
