@@ -1,6 +1,7 @@
 // What becomes of a touched row's summed gradient.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 
 #include "common/random.h"
@@ -8,6 +9,8 @@
 #include "cpu/vec.h"
 
 namespace shardemb::SHARDEMB_ISA {
+
+constexpr int kMostRowsEnded = 64;
 
 template <class T, int Vectors>
 class RowEnding {
@@ -35,81 +38,117 @@ class RowEnding {
   SHARDEMB_INLINE void prefetch_row(int64_t row) const {
     if (ending_ < Ending::Add && rule_.weight_decay == 0) return;
     prefetch_values<Vectors>(values_ + row * width_, width_);
-    if (ending_ == Ending::RowwiseAdagrad) return __builtin_prefetch(first_ + row);
+    if (ending_ == Ending::RowwiseAdagrad) return prefetch_line(first_ + row);
     if (first_) prefetch_values<Vectors>(first_ + row * width_, width_);
     if (second_) prefetch_values<Vectors>(second_ + row * width_, width_);
   }
 
-  // `sum` is the row's sum in whole registers, with zeros past its width. It is overwritten.
-  SHARDEMB_INLINE void operator()(int64_t row, int64_t slot, V* sum) const {
-    T* const values = values_ + row * width_;
-    const auto each = [&](const auto& body) SHARDEMB_INLINE_LAMBDA {
-      for_each_vector<S, Vectors>(width_, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
-        body(at, count, sum[static_cast<uint64_t>(at) / V::kLanes]);
+  // The sums of `count` rows, each in whole registers with zeros past its width; they are
+  // overwritten. Each stage takes all rows, so that one row's square root delays no other's loads.
+  SHARDEMB_INLINE void operator()(const uint32_t* rows, int count, int64_t first_slot,
+                                  V* sums) const {
+    const int64_t vectors = Vectors ? Vectors : ceil_div(width_, V::kLanes);
+    const auto each_of = [&](int r, const auto& body) SHARDEMB_INLINE_LAMBDA {
+      for_each_vector<S, Vectors>(width_, [&](int64_t at, int lanes) SHARDEMB_INLINE_LAMBDA {
+        body(Place{r, at, rows[r] * width_ + at, lanes},
+             sums[r * vectors + static_cast<uint64_t>(at) / V::kLanes]);
       });
+    };
+    const auto each = [&](const auto& body) SHARDEMB_INLINE_LAMBDA {
+      for (int r = 0; r < count; ++r) each_of(r, body);
     };
     const auto update = [&](const auto& rule) SHARDEMB_INLINE_LAMBDA {
-      const uint64_t key =
-          is_16_bit_float<T> ? row_key(shard_.seed, step_, shard_.shard.first_row + row) : 0;
-      each([&](int64_t at, int count, V g) SHARDEMB_INLINE_LAMBDA {
-        const V updated = rule(load<S>(values + at, count), g, row * width_ + at, count);
-        store(values + at, rounded(updated, key, at), count);
-      });
+      for (int r = 0; r < count; ++r) {
+        const uint64_t key =
+            is_16_bit_float<T> ? row_key(shard_.seed, step_, shard_.shard.first_row + rows[r]) : 0;
+        each_of(r, [&](Place p, V g) SHARDEMB_INLINE_LAMBDA {
+          p.write(values_, rounded(rule(p, p.read(values_), g), key, p.column));
+        });
+      }
     };
-    const auto squares = [&]() SHARDEMB_INLINE_LAMBDA {
-      V total{};
-      each([&](int64_t, int, V g) SHARDEMB_INLINE_LAMBDA { total = total + g * g; });
-      return total.total();
+    const auto sum_squares = [&](S* out) SHARDEMB_INLINE_LAMBDA {
+      for (int r = 0; r < count; ++r) {
+        V total{};
+        each_of(r, [&](Place, V g) SHARDEMB_INLINE_LAMBDA { total = total + g * g; });
+        out[r] = total.total();
+      }
     };
 
-    if (rule_.scale != 1) {
-      each([&](int64_t, int, V& g) SHARDEMB_INLINE_LAMBDA { g = g * rule_.scale; });
-    }
+    if (rule_.scale != 1) each([&](Place, V& g) SHARDEMB_INLINE_LAMBDA { g = g * rule_.scale; });
     if (rule_.weight_decay != 0) {
-      each([&](int64_t at, int count, V& g)
-               SHARDEMB_INLINE_LAMBDA { g = rule_.decayed(g, load<S>(values + at, count)); });
+      each([&](Place p, V& g) SHARDEMB_INLINE_LAMBDA { g = rule_.decayed(g, p.read(values_)); });
     }
+    S* const out = static_cast<S*>(shard_.out_values);
     switch (ending_) {
       case Ending::Coalesce:
-        shard_.out_rows[slot] = shard_.shard.first_row + row;
-        return each([&](int64_t at, int count, V g) SHARDEMB_INLINE_LAMBDA {
-          store(static_cast<S*>(shard_.out_values) + slot * width_ + at, g, count);
+        for (int r = 0; r < count; ++r) {
+          shard_.out_rows[first_slot + r] = shard_.shard.first_row + rows[r];
+        }
+        return each([&](Place p, V g) SHARDEMB_INLINE_LAMBDA {
+          store(out + (first_slot + p.number) * width_ + p.column, g, p.lanes);
         });
       case Ending::Norms:
-        static_cast<S*>(shard_.out_values)[slot] = power_ == 2 ? squares() : norm(each);
-        return;
-      case Ending::Add:
-        return each([&](int64_t at, int count, V g) SHARDEMB_INLINE_LAMBDA {
-          store(values + at, load<S>(values + at, count) + g, count);
+        if (power_ == 2) return sum_squares(out + first_slot);
+        std::fill_n(out + first_slot, count, 0);
+        return each([&](Place p, V g) SHARDEMB_INLINE_LAMBDA {
+          out[first_slot + p.number] = fold(out[first_slot + p.number], g, power_);
         });
+      case Ending::Add:
+        return each([&](Place p, V g)
+                        SHARDEMB_INLINE_LAMBDA { p.write(values_, p.read(values_) + g); });
       case Ending::Sgd:
-        return update([&](V value, V g, int64_t, int)
+        return update([&](Place, V value, V g)
                           SHARDEMB_INLINE_LAMBDA { return rule_.sgd(value, g); });
       case Ending::Adagrad:
-        return update([&](V value, V g, int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
-          V state = load<S>(first_ + at, count);
+        return update([&](Place p, V value, V g) SHARDEMB_INLINE_LAMBDA {
+          V state = p.read(first_);
           value = rule_.adagrad(value, g, state);
-          store(first_ + at, state, count);
+          p.write(first_, state);
           return value;
         });
       case Ending::RowwiseAdagrad: {
-        const S whole = shard_.squares ? static_cast<const S*>(shard_.squares)[slot] : squares();
-        const S rate = rule_.rowwise_rate(whole, shard_.table_width, first_[row]);
-        return update([&](V value, V g, int64_t, int)
-                          SHARDEMB_INLINE_LAMBDA { return rule_.rowwise(value, g, rate); });
+        S rates[kMostRowsEnded], states[kMostRowsEnded];
+        if (!shard_.squares) sum_squares(rates);
+        const S* squares =
+            shard_.squares ? static_cast<const S*>(shard_.squares) + first_slot : rates;
+        for (int r = 0; r < count; ++r) states[r] = first_[rows[r]];
+#pragma omp simd
+        for (int r = 0; r < count; ++r) {
+          rates[r] = rule_.rowwise_rate(squares[r], shard_.table_width, states[r]);
+        }
+        for (int r = 0; r < count; ++r) first_[rows[r]] = states[r];
+        return update([&](Place p, V value, V g) SHARDEMB_INLINE_LAMBDA {
+          return rule_.rowwise(value, g, rates[p.number]);
+        });
       }
       case Ending::Adam:
-        return update([&](V value, V g, int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
-          V mean = load<S>(first_ + at, count), square = load<S>(second_ + at, count);
+        return update([&](Place p, V value, V g) SHARDEMB_INLINE_LAMBDA {
+          V mean = p.read(first_), square = p.read(second_);
           value = rule_.adam(value, g, mean, square);
-          store(first_ + at, mean, count);
-          store(second_ + at, square, count);
+          p.write(first_, mean);
+          p.write(second_, square);
           return value;
         });
     }
   }
 
  private:
+  // A register's worth of one of the rows, in the table and in state of its shape.
+  struct Place {
+    int number;
+    int64_t column, at;
+    int lanes;
+
+    template <class U>
+    SHARDEMB_INLINE V read(const U* matrix) const {
+      return load<S>(matrix + at, lanes);
+    }
+    template <class U>
+    SHARDEMB_INLINE void write(U* matrix, V value) const {
+      store(matrix + at, value, lanes);
+    }
+  };
+
   SHARDEMB_INLINE V rounded(V value, [[maybe_unused]] uint64_t key,
                             [[maybe_unused]] int64_t at) const {
     if constexpr (is_16_bit_float<T>) {
@@ -122,13 +161,6 @@ class RowEnding {
       return bit_cast<V>(lanes);
     }
     return value;
-  }
-
-  template <class Each>
-  SHARDEMB_INLINE S norm(const Each& each) const {
-    S total = 0;
-    each([&](int64_t, int, V g) SHARDEMB_INLINE_LAMBDA { total = fold(total, g, power_); });
-    return total;
   }
 
   __attribute__((noinline)) static S fold(S total, V gradients, S power) {

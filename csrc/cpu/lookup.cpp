@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kStripVectors = 8;
 constexpr int32_t kBlockBags = 256;
+constexpr int64_t kOutputsAhead = 16;
 
 // Read in place of the row of an id that is skipped.
 alignas(64) constexpr char kZeros[kStripVectors * kVectorBytes] = {};
@@ -23,6 +24,7 @@ struct Block {
   Sum<T>* weights;
   int32_t column, width;  // of the strip
   int32_t distance;
+  bool streamed;
 };
 
 template <class T>
@@ -83,15 +85,19 @@ void sum_bags(const LookupJob& job, const Block<T>& block) {
   const T* const* const rows = block.rows;
   const T* const* const ahead = rows + block.distance;
   void* const out = job.out.data;
+  const bool streamed = Plain && block.streamed;
   int64_t at = block.first_bag * stride + block.column;
 
   for (int64_t bag = 0, bags = block.bags, i = 0; bag < bags; ++bag, at += stride) {
     Vec<S> sum[Vectors] = {};
+    if (Plain && !streamed && bag + kOutputsAhead < bags) {
+      prefetch_values<Vectors>(static_cast<T*>(out) + at + kOutputsAhead * stride, block.width);
+    }
     for (const int64_t end = block.bounds[bag + 1]; i < end; ++i) {
       const char* const coming = reinterpret_cast<const char*>(ahead[i]);
 #pragma GCC unroll 8
-      for (int line = 0; line < kLines; ++line) __builtin_prefetch(coming + 64 * line);
-      if (ragged) __builtin_prefetch(coming + last_byte);
+      for (int line = 0; line < kLines; ++line) prefetch_line(coming + 64 * line);
+      if (ragged) prefetch_line(coming + last_byte);
       const S weight = !Plain && block.weights ? block.weights[i] : 1;
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) {
@@ -113,7 +119,12 @@ void sum_bags(const LookupJob& job, const Block<T>& block) {
               v + 1 < Vectors ? kLanes : tail);
       }
     };
-    Plain ? write(T{}) : with_float_type(job.out.dtype, write);
+    if (streamed) {
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) stream(static_cast<T*>(out) + at + v * kLanes, sum[v]);
+    } else {
+      Plain ? write(T{}) : with_float_type(job.out.dtype, write);
+    }
   }
 }
 
@@ -123,7 +134,7 @@ constexpr auto strip_kernels(std::integer_sequence<int, Index...>) {
 }
 
 template <class T>
-void lookup_bags(const LookupJob& job, DType dtype, int64_t first, int64_t last) {
+void lookup_bags(const LookupJob& job, DType dtype, bool large, int64_t first, int64_t last) {
   constexpr int kLanes = Vec<Sum<T>>::kLanes;
   constexpr auto kEach = std::make_integer_sequence<int, kStripVectors>();
   static constexpr std::array kKernels{strip_kernels<T, false>(kEach),
@@ -135,6 +146,9 @@ void lookup_bags(const LookupJob& job, DType dtype, int64_t first, int64_t last)
       static_cast<int32_t>(ceil_div(vectors, ceil_div(vectors, kStripVectors)) * kLanes);
   Block<T> block;
   block.weights = nullptr;
+  const uintptr_t edges = reinterpret_cast<uintptr_t>(job.out.data) |
+                          (job.out.stride | job.shard.width | strip) * sizeof(T);
+  block.streamed = large && std::is_same_v<T, Sum<T>> && edges % 64 == 0;
   for (block.column = 0; block.column < job.shard.width; block.column += strip) {
     block.width = smaller(strip, job.shard.width - block.column);
     block.distance = prefetch_distance(block.width * sizeof(T));
@@ -146,6 +160,7 @@ void lookup_bags(const LookupJob& job, DType dtype, int64_t first, int64_t last)
       kKernels[plain][(block.width - 1) / kLanes](job, block);
     }
   }
+  if (block.streamed) finish_streaming();
 }
 
 }  // namespace
@@ -155,9 +170,14 @@ void lookup(Context&, DType dtype, const std::vector<LookupJob>& jobs) {
     const int64_t row_bytes = larger<int64_t>(job.shard.width * size_of(dtype), 64);
     return Extent{job.bags.size, (int64_t{job.bags.id_count} + job.bags.size) * row_bytes};
   };
+  int64_t written = 0;
+  for (const LookupJob& job : jobs) {
+    written += int64_t{job.bags.size} * job.shard.width * size_of(job.out.dtype);
+  }
+  const bool large = written >= kStreamedCallBytes;
   run_pieces(jobs, measure, [&](const LookupJob& job, int64_t first, int64_t last) {
-    with_float_type(dtype,
-                    [&](auto type) { lookup_bags<decltype(type)>(job, dtype, first, last); });
+    with_float_type(
+        dtype, [&](auto type) { lookup_bags<decltype(type)>(job, dtype, large, first, last); });
   });
 }
 

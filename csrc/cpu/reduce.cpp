@@ -9,6 +9,8 @@ namespace shardemb::SHARDEMB_ISA {
 namespace {
 
 constexpr int64_t kChunk = 1024;
+constexpr int64_t kSpanVectors = 128;
+constexpr int64_t kMostDenseBytes = 16 << 20;
 
 template <class T>
 class ShardReducer {
@@ -98,7 +100,7 @@ class ShardReducer {
     for (int64_t i = begin; i < end; ++i) add<0>(i, sum);
   }
 
-  // Rows of the common sizes are summed and ended without leaving the registers.
+  // Rows of the common sizes are summed in registers, and their loops are unrolled.
   void finish(int64_t first_chunk, int64_t last_chunk) const {
     if constexpr (!std::is_same_v<T, double>) {
       switch (gradient_type_ == table_type_ ? vectors_ : 0) {
@@ -120,33 +122,66 @@ class ShardReducer {
     // A local copy stays in registers, since no store to a row can change it.
     const ShardReducer self = *this;
     const RowEnding<T, Vectors> ending(shard_, options_);
-    V registers[Vectors ? Vectors : 1];
-    V* const sum = Vectors ? registers : scratch<V, struct RowSum>(vectors_);
-    const int64_t size = sorted_.size, end = smaller(last_chunk * kChunk, size);
+    const int64_t vectors = Vectors ? Vectors : vectors_, last = sorted_.size - 1;
     const int64_t distance = prefetch_distance(ending.bytes_touched());
-    int64_t i = first_chunk * kChunk, slot = first_slots_[first_chunk];
-    while (i > 0 && i < end && row(i) == row(i - 1)) ++i;
+    const int64_t near = smaller<int64_t>(distance, 32);
+    const int64_t span = clamped<int64_t>(kSpanVectors / vectors, 1, kMostRowsEnded);
+    const int64_t end = first_start(last_chunk * kChunk);
+    int64_t i = first_start(first_chunk * kChunk), slot = first_slots_[first_chunk];
+    if (i == end) return;
+
+    // The rows that a span of entries completes, and after them the one that is still open.
+    uint32_t rows[kMostRowsEnded + 1];
+    V* const sums = scratch<V, struct RowSums>((span + 1) * vectors);
+    V registers[Vectors ? Vectors : 1] = {};
+    uint32_t open = row(i);
+    rows[0] = open;
+    clear<Vectors>(sums);
     while (i < end) {
-      const uint32_t current = self.row(i);
-      self.template clear<Vectors>(sum);
-      do {
-        const int64_t ahead = smaller(i + distance, size - 1);
-        ending.prefetch_row(self.row(ahead));
-        self.template with_gradient<Vectors>(self.source(ahead).gradient,
-                                             [&](const auto* gradient) SHARDEMB_INLINE_LAMBDA {
-                                               prefetch_values<Vectors>(gradient, self.width_);
-                                             });
-        if (__builtin_expect(self.starts_uniform_chunk(i), 0)) {
-          const V* partial = partials_ + i / kChunk * vectors_;
-          self.template for_each_sum<Vectors>(
-              sum, [&](int64_t, int, V& to) SHARDEMB_INLINE_LAMBDA { to = to + *partial++; });
-          i += kChunk;
-        } else {
-          self.template add<Vectors>(i++, sum);
+      int done = 0;
+      // Without a branch on whether the row is a new one, which skewed ids make unpredictable.
+      const auto take = [&](const auto& term) SHARDEMB_INLINE_LAMBDA {
+        const bool same = self.row(i) == open;
+        rows[done += !same] = open = self.row(i);
+        V* const sum = sums + done * vectors;
+        for_each_vector<S, Vectors>(self.width_, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
+          const uint64_t v = static_cast<uint64_t>(at) / V::kLanes;
+          V& running = Vectors ? registers[v] : sum[v];
+          sum[v] = running = running.kept_if(same) + term(at, count);
+        });
+      };
+      if (self.starts_uniform_chunk(i)) {
+        const V* const partial = partials_ + i / kChunk * vectors;
+        take([&](int64_t at, int) SHARDEMB_INLINE_LAMBDA { return partial[at / V::kLanes]; });
+        i += kChunk;
+      } else {
+        for (const int64_t stop = std::min({i + span, (i / kChunk + 1) * kChunk, end}); i < stop;
+             ++i) {
+          ending.prefetch_row(self.row(smaller(i + distance, last)));
+          const void* const coming = self.source(smaller(i + near, last)).gradient;
+          const Source<S> from = self.source(i);
+          self.template with_gradient<Vectors>(
+              from.gradient, [&](auto* gradient) SHARDEMB_INLINE_LAMBDA {
+                prefetch_values<Vectors>(static_cast<decltype(gradient)>(coming), self.width_);
+                take([&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
+                  return load<S>(gradient + at, count) * from.factor;
+                });
+              });
         }
-      } while (i < size && self.row(i) == current);
-      ending(current, slot++, sum);
+      }
+      ending(rows, done, slot, sums);
+      slot += done;
+      rows[0] = open;
+      if (done) std::copy_n(Vectors ? registers : sums + done * vectors, vectors, sums);
     }
+    ending(rows, 1, slot, sums);
+  }
+
+  // The first entry from `i` on with which a row starts.
+  int64_t first_start(int64_t i) const {
+    if (i == 0 || i >= sorted_.size) return smaller(i, sorted_.size);
+    const uint64_t* const keys = sorted_.keys;
+    return std::upper_bound(keys + i, keys + sorted_.size, keys[i - 1] | UINT32_MAX) - keys;
   }
 
   const ReduceShard& shard_;
@@ -160,6 +195,36 @@ class ShardReducer {
   int64_t* const first_slots_;
 };
 
+// A shard's gradients are mostly a few columns of a wide matrix. Read in the order of the ids, each
+// row of those would cost a page walk, and they would crowd into a part of the cache's sets.
+std::vector<GradientJob> with_dense_gradients(const ReduceShard& shard, const GradientJob* given,
+                                              int threads) {
+  std::vector<GradientJob> jobs(given, given + shard.jobs);
+  const int64_t width = shard.shard.width, unit = size_of(given->gradient.dtype);
+  const int64_t bytes = width * unit, distance = prefetch_distance(bytes);
+  const auto pays = [&](const GradientJob& job) {
+    return job.gradient.stride * unit >= bytes + 512 && job.bags.id_count / 2 >= job.bags.size;
+  };
+  int64_t total = 0;
+  for (const GradientJob& job : jobs) total += pays(job) ? job.bags.size * bytes : 0;
+  if (total > kMostDenseBytes) return jobs;
+  char* to = scratch<char, struct DenseGradients>(total);
+  for (GradientJob& job : jobs) {
+    if (!pays(job)) continue;
+    const char* const from = static_cast<const char*>(job.gradient.data);
+    const int64_t stride = job.gradient.stride * unit, share = ceil_div(job.bags.size, threads);
+    run_tasks(threads, threads, [=, size = int64_t{job.bags.size}](int64_t part) {
+      for (int64_t bag = part * share, end = smaller(bag + share, size); bag < end; ++bag) {
+        prefetch(from + smaller(bag + distance, end - 1) * stride, bytes);
+        memcpy(to + bag * bytes, from + bag * stride, bytes);
+      }
+    });
+    job.gradient = {to, width, job.gradient.dtype};
+    to += job.bags.size * bytes;
+  }
+  return jobs;
+}
+
 }  // namespace
 
 void reduce(Context&, DType dtype, const std::vector<ReduceShard>& shards,
@@ -169,8 +234,9 @@ void reduce(Context&, DType dtype, const std::vector<ReduceShard>& shards,
     return shard->entries * larger<int64_t>(shard->shard.width * size_of(dtype), 128);
   };
   const auto run = [&](const ReduceShard* shard, int threads) {
+    const auto own = with_dense_gradients(*shard, &jobs[shard->first_job], threads);
     with_float_type(dtype, [&](auto type) {
-      ShardReducer<decltype(type)>(dtype, *shard, &jobs[shard->first_job], options, threads).run();
+      ShardReducer<decltype(type)>(dtype, *shard, own.data(), options, threads).run();
     });
   };
   std::vector<const ReduceShard*> queue;

@@ -23,32 +23,46 @@ struct Sorted {
   int64_t size;  // leaves out the ids that touch nothing
 };
 
+// Keys and sources for a job's ids [first, last). Ids without weights share their bag's source.
 template <class S>
 void expand(const GradientJob job, const Shard shard, int32_t first, int32_t last, int64_t base,
             uint64_t* keys, Source<S>* sources) {
   const Bags& bags = job.bags;
   const int64_t row_bytes = job.gradient.stride * size_of(job.gradient.dtype);
-  const auto emit = [&](int32_t i, uint32_t row) {
-    keys[base + i] = uint64_t{row} << 32 | static_cast<uint64_t>(base + i);
-  };
+  const uint64_t untouched = uint64_t{shard.rows} << 32;
+  keys += base;
+  bags.ids.with_pointer(0, [&](const auto* ids) {
+    for (int64_t i = first; i < last; ++i) {
+      keys[i] = uint64_t{shard.row_of(ids[i], bags.padding)} << 32;
+    }
+  });
   // The last bag that starts at or before `first`.
   int32_t bag = 0;
   for (int32_t span = bags.size; span > 1; span -= span / 2) {
     bag += bags.bound(bag + span / 2) <= first ? span / 2 : 0;
   }
   int32_t i = first;
-  for (; i < smaller(bags.bound(0), last); ++i) emit(i, shard.rows);
-  for (; bag < bags.size && i < last; ++bag) {
-    const int32_t end = bags.bound(bag + 1);
-    const double factor = job.bag_factor(bags.bound(bag), end);
+  uint64_t source = base + first;
+  for (; i < smaller(bags.bound(0), last); ++i) keys[i] = untouched;
+  for (int32_t begin = bags.bound(bag), end; bag < bags.size && i < last; ++bag, begin = end) {
+    end = bags.bound(bag + 1);
+    const int32_t stop = smaller(end, last);
+    const double factor = job.bag_factor(begin, end);
     const void* gradient = static_cast<const char*>(job.gradient.data) + bag * row_bytes;
-    for (const int32_t stop = smaller(end, last); i < stop; ++i) {
-      emit(i, shard.row_of(bags.ids[i], bags.padding));
-      sources[base + i] = {gradient,
-                           static_cast<S>(bags.weights ? factor * bags.weights[i] : factor)};
+    if (bags.weights) {
+      for (; i < stop; ++i, ++source) {
+        keys[i] |= source;
+        sources[source] = {gradient, static_cast<S>(factor * bags.weights[i])};
+      }
+    } else if (i < stop) {
+      do {
+        keys[i] |= source;
+        asm volatile("");  // bags are short, and vector code would be slower
+      } while (++i < stop);
+      sources[source++] = {gradient, static_cast<S>(factor)};
     }
   }
-  for (; i < last; ++i) emit(i, shard.rows);
+  for (; i < last; ++i) keys[i] = untouched;
 }
 
 // A stable radix sort on rows up to `highest`. Returns whichever array holds the result.

@@ -1,8 +1,4 @@
 // The tile copy. Threads share tiles out by element, so that one long row is cut as well as many.
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
-
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
 #include "cpu/vec.h"
@@ -38,42 +34,27 @@ SHARDEMB_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
   }
 }
 
-// A call that writes more than the caches hold sends its long runs past them, which spares reading
-// each target line first. memcpy does so too, but it sees only one run, not the whole call.
-constexpr int64_t kStreamedCallBytes = 32 << 20, kStreamedRunBytes = 4096;
+// memcpy streams too, but it sees only one run, not the whole call.
+constexpr int64_t kStreamedRunBytes = 4096;
 
 // Copies, or without `from` writes zeros.
+SHARDEMB_INLINE void stream_lines(char* to, const char* from, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kVectorBytes) {
+    Vec<float> lanes{};
+    if (from) memcpy(&lanes, from + at, kVectorBytes);
+    stream(to + at, lanes);
+  }
+}
+
 void stream_bytes(char* to, const char* from, int64_t bytes) {
   const auto plainly = [&](int64_t at, int64_t count) {
     from ? memmove(to + at, from + at, count) : memset(to + at, 0, count);
   };
-#ifdef __SSE2__
   if (from && from < to + bytes && to < from + bytes) return plainly(0, bytes);
   const int64_t head = -reinterpret_cast<uintptr_t>(to) % 64, tail = bytes - (bytes - head) % 64;
   plainly(0, head);
-  for (int64_t at = head; at < tail; at += kVectorBytes) {
-    Vec<float>::Native lanes{};
-    if (from) memcpy(&lanes, from + at, kVectorBytes);
-    float* const target = reinterpret_cast<float*>(to + at);
-#if defined(__AVX512F__)
-    _mm512_stream_ps(target, lanes);
-#elif defined(__AVX2__)
-    _mm256_stream_ps(target, lanes);
-#else
-    _mm_stream_ps(target, lanes);
-#endif
-  }
+  stream_lines(to + head, from ? from + head : nullptr, tail - head);
   plainly(tail, bytes - tail);
-#else
-  plainly(0, bytes);
-#endif
-}
-
-// Other threads may read streamed bytes only after this.
-void finish_streaming() {
-#ifdef __SSE2__
-  _mm_sfence();
-#endif
 }
 
 constexpr int64_t kBlockBytes = 16 << 10;
@@ -165,6 +146,30 @@ void cast_or_sum(const Tile* terms, int64_t first, int64_t last) {
   });
 }
 
+// Whole short rows, as a shard's columns are of an output. Their strides defeat the processor's own
+// prefetching.
+void copy_short_rows(const Tile tile, int64_t first, int64_t last, bool streamed) {
+  const int64_t size = size_of(tile.to_type), bytes = tile.columns * size;
+  const int64_t to_pitch = tile.to_row_stride * size, from_pitch = tile.from_row_stride * size;
+  const int64_t distance = prefetch_distance(2 * bytes);
+  streamed &= (reinterpret_cast<uintptr_t>(tile.to) | to_pitch | bytes) % 64 == 0;
+  for (int64_t row = first; row < last; ++row) {
+    char* const to = static_cast<char*>(tile.to) + row * to_pitch;
+    const char* const from = static_cast<const char*>(tile.from) + row * from_pitch;
+    if (row + distance < last) {
+      prefetch(from + distance * from_pitch, bytes);
+      if (!streamed) prefetch(to + distance * to_pitch, bytes);
+    }
+    streamed ? stream_lines(to, from, bytes) : copy_bytes(to, from, bytes);
+  }
+}
+
+bool has_short_rows(const Tile& tile) {
+  return tile.from && tile.terms == 1 && tile.from_type == tile.to_type && !tile.index &&
+         tile.from_column_stride == 1 && tile.to_column_stride == 1 &&
+         tile.columns * size_of(tile.to_type) < kStreamedRunBytes;
+}
+
 void copy_elements(const Tile& tile, int64_t first, int64_t last, bool streamed) {
   if (tile.terms > 1 || (tile.from && tile.from_type != tile.to_type)) {
     return with_real_type(tile.to_type, [&](auto to) {
@@ -197,8 +202,9 @@ void tile_copy(Context&, const std::vector<Tile>& tiles) {
     const int size = size_of(tile.to_type);
     if (is_padded(tile)) return Extent{tile.rows, tile.rows * tile.to_row_stride * size};
     const bool done_with_another = !tile.terms || (&tile != &tiles[0] && pads((&tile)[-1], tile));
-    const int64_t elements = done_with_another ? 0 : tile.rows * tile.columns;
-    return Extent{elements, elements * tile.terms * size};
+    if (done_with_another) return Extent{0, 0};
+    const int64_t elements = tile.rows * tile.columns;
+    return Extent{has_short_rows(tile) ? tile.rows : elements, elements * tile.terms * size};
   };
   int64_t bytes = 0;
   for (const Tile& tile : tiles) bytes += tile.rows * tile.columns * size_of(tile.to_type);
@@ -206,6 +212,8 @@ void tile_copy(Context&, const std::vector<Tile>& tiles) {
   run_pieces(tiles, measure, [&](const Tile& tile, int64_t first, int64_t last) {
     if (is_padded(tile)) {
       copy_padded(tile, first, last, streamed);
+    } else if (has_short_rows(tile)) {
+      copy_short_rows(tile, first, last, streamed);
     } else {
       copy_elements(tile, first, last, streamed);
     }

@@ -1,7 +1,7 @@
 // A register of floats or doubles, with loads and stores of any table type and any part of it.
 #pragma once
 
-#ifdef __AVX2__
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
 
@@ -45,6 +45,12 @@ struct Vec {
     return a;
   }
 
+  // Otherwise zeros.
+  SHARDEMB_INLINE Vec kept_if(bool condition) const {
+    typedef int32_t Bits __attribute__((vector_size(kVectorBytes)));
+    return {bit_cast<Native>(bit_cast<Bits>(lanes) & -int32_t{condition})};
+  }
+
   SHARDEMB_INLINE S total() const { return fold<kVectorBytes>(lanes); }
 
  private:
@@ -86,6 +92,11 @@ SHARDEMB_INLINE Vec<S> load(const T* from, int count = Vec<S>::kLanes) {
   [[maybe_unused]] constexpr bool kFloat = std::is_same_v<S, float>;
 #if defined(__AVX512F__)
   if constexpr (kFloat && std::is_same_v<T, float>) {
+    // Lanes that are masked off still wait for their cache line, which is another row's.
+    if (count <= 4) return {_mm512_zextps128_ps512(_mm_maskz_loadu_ps(first_lanes(count), from))};
+    if (count <= 8) {
+      return {_mm512_zextps256_ps512(_mm256_maskz_loadu_ps(first_lanes(count), from))};
+    }
     return {_mm512_maskz_loadu_ps(first_lanes(count), from)};
   } else if constexpr (kFloat && is_16_bit_float<T>) {
     const __m256i bits = _mm256_maskz_loadu_epi16(first_lanes(count), from);
@@ -121,7 +132,10 @@ SHARDEMB_INLINE void store(T* to, Vec<S> value, int count = Vec<S>::kLanes) {
   [[maybe_unused]] constexpr bool kFloat = std::is_same_v<S, float>;
 #if defined(__AVX512F__)
   if constexpr (kFloat && std::is_same_v<T, float>) {
-    return _mm512_mask_storeu_ps(to, first_lanes(count), value.lanes);
+    const __mmask16 mask = first_lanes(count);
+    if (count <= 4) return _mm_mask_storeu_ps(to, mask, _mm512_castps512_ps128(value.lanes));
+    if (count <= 8) return _mm256_mask_storeu_ps(to, mask, _mm512_castps512_ps256(value.lanes));
+    return _mm512_mask_storeu_ps(to, mask, value.lanes);
   } else if constexpr (kFloat && std::is_same_v<T, Half>) {
     const __m256i bits = _mm512_cvtps_ph(value.lanes, _MM_FROUND_TO_NEAREST_INT);
     return _mm256_mask_storeu_epi16(to, first_lanes(count), bits);
@@ -153,6 +167,29 @@ SHARDEMB_INLINE void store(T* to, Vec<S> value, int count = Vec<S>::kLanes) {
   }
 }
 
+// A call that writes this much sends whole lines past the caches, which spares reading them first.
+constexpr int64_t kStreamedCallBytes = 16 << 20;
+
+// `to` is aligned to a register. Other threads may read it only after finish_streaming.
+template <class S>
+SHARDEMB_INLINE void stream(void* to, Vec<S> value) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(static_cast<float*>(to), bit_cast<__m512>(value));
+#elif defined(__AVX2__)
+  _mm256_stream_ps(static_cast<float*>(to), bit_cast<__m256>(value));
+#elif defined(__SSE2__)
+  _mm_stream_ps(static_cast<float*>(to), bit_cast<__m128>(value));
+#else
+  memcpy(to, &value, kVectorBytes);
+#endif
+}
+
+inline void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
 // Calls body(column, count) for each register's worth of a row. `Vectors` is how many there
 // are, or 0 where that isn't known at compile time.
 template <class S, int Vectors = 0, class Body>
@@ -168,11 +205,14 @@ SHARDEMB_INLINE void for_each_vector(int64_t width, const Body& body) {
   if (column < width) body(column, static_cast<int>(width - column));
 }
 
+// Into the second-level cache, which can wait for several times as many lines as the first.
+SHARDEMB_INLINE void prefetch_line(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 SHARDEMB_INLINE void prefetch(const void* from, int64_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(from);
   uintptr_t line = first & ~uintptr_t{63};
   do {
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
+    prefetch_line(reinterpret_cast<const void*>(line));
     asm volatile("");  // GCC deletes a loop that does nothing but prefetch
   } while ((line += 64) < first + bytes);
 }
@@ -183,8 +223,8 @@ SHARDEMB_INLINE void prefetch_values(const T* from, int64_t width) {
   if constexpr (Vectors == 0) return prefetch(from, width * sizeof(T));
   constexpr int kLines = (Vectors * Vec<Sum<T>>::kLanes * sizeof(T) + 63) / 64;
 #pragma GCC unroll 8
-  for (int line = 0; line < kLines; ++line) __builtin_prefetch(from + line * (64 / sizeof(T)));
-  if (width * sizeof(T) % 64) __builtin_prefetch(from + width - 1);
+  for (int line = 0; line < kLines; ++line) prefetch_line(from + line * (64 / sizeof(T)));
+  if (width * sizeof(T) % 64) prefetch_line(from + width - 1);
 }
 
 // How many rows ahead to prefetch, so that about as many lines are in flight at any width.
