@@ -8,6 +8,10 @@ import torch
 from reference import OPTIMIZERS
 from support import assert_close
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from training import Training
 from workers import on_ranks
@@ -265,3 +269,18 @@ def test_cleared_state_starts_afresh():
         optimizer.zero_grad()
         optimizer.state.clear()
     assert table.full_weight()[1].tolist() == [-2, -2]
+
+
+def test_step_hooks_run_as_on_any_optimizer():
+    table, calls = zeros(), []
+    optimizer = shardemb.optim.SGD(table.parameters(), lr=1.0)
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda stepped, *_: calls.append(stepped)):
+            assert optimizer.step(lambda: 3.0) == 3.0
+    optimizer.step()
+    assert calls == [optimizer] * 4

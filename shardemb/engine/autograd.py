@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from shardemb.ops import memory
 Gradients = Sequence[torch.Tensor | None]
 # How to keep a gradient past backward, since its owner may write to it again; None if none is kept.
 Keep = Callable[[torch.Tensor], torch.Tensor] | None
+_optimizers = operator.attrgetter("optimizers")
 
 
 class Call(ABC):
@@ -48,7 +50,9 @@ class Call(ABC):
 def run(call: Call) -> Sequence[torch.Tensor]:
     if not torch.is_grad_enabled():
         return call.forward()[0]
-    return _Eager.apply(call, *[table.parameter for table in call.tables], *call.inputs())
+    # Function.apply goes over the arguments in Python, for the sake of torch.func alone.
+    apply = _Eager.apply if torch._C._are_functorch_transforms_active() else _apply_directly
+    return apply(call, *[table.parameter for table in call.tables], *call.inputs())
 
 
 class _Eager(torch.autograd.Function):
@@ -66,9 +70,12 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         refuse_double_backward()
         call: Call = ctx.call
-        keep = memory.snapshot if any(table.optimizers for table in call.tables) else None
+        keep = memory.snapshot if any(map(_optimizers, call.tables)) else None
         inputs, contributions = call.backward(ctx.saved_tensors, gradients, keep)
         return None, *deliver(ctx, call.tables, contributions), *inputs
+
+
+_apply_directly = super(torch.autograd.Function, _Eager).apply  # type: ignore[attr-defined]
 
 
 def backward_for_others(device: torch.device) -> torch.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ class LocalShard(NamedTuple):
 class ShardedTable:
     """This rank's rectangles, one after another in one Parameter. Tied modules share the object."""
 
+    changes: ClassVar[int] = 0  # to any table, so that a step need not ask each for its version
+
     def __init__(
         self, spec: Table, grid: Grid, group: Group, device: torch.device, seed: int, mean: bool
     ) -> None:
@@ -42,7 +44,8 @@ class ShardedTable:
         digest = hashlib.sha256(f"{seed}/{spec.name}".encode(errors="surrogatepass")).digest()
         self.seed = int.from_bytes(digest[:8], "little", signed=True)
         # shardemb's optimizers that hold the table. While there are any, its gradient is compact.
-        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.optimizers: set[weakref.ref[Any]] = set()
+        self.spare_gradient: Any = None  # an emptied compact one, which is cheaper than a new one
         # Each module that holds the table, and its name for the Parameter.
         self.modules: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.version = 0  # advances whenever what was derived from the table must be made again
@@ -66,8 +69,15 @@ class ShardedTable:
             module._parameters[name] = parameter
         self._changed()
 
-    def _changed(self) -> None:
+    def held_by(self, optimizer: Any) -> None:
+        self.optimizers.add(weakref.ref(optimizer, self.optimizers.discard))
+
+    def advance_version(self) -> None:
         self.version += 1
+        ShardedTable.changes += 1
+
+    def _changed(self) -> None:
+        self.advance_version()
         for module in self.modules:
             module._table_changed()
 
@@ -89,14 +99,10 @@ class ShardedTable:
                 shard.values[padding_idx - shard.rows.start].zero_()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("optimizers", "modules")
-        }
+        return vars(self) | dict.fromkeys(("optimizers", "modules", "spare_gradient"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, optimizers=weakref.WeakSet(), modules=weakref.WeakKeyDictionary())
+        vars(self).update(state, optimizers=set(), modules=weakref.WeakKeyDictionary())
         self.bind(self.parameter)
 
 
@@ -121,6 +127,7 @@ class ShardSet:
         self.tables = list(tables)
         self.parameters = [table.parameter for table in tables]
         self._versions = [table.version for table in tables]
+        self._checked_at = ShardedTable.changes
         parts = [plans.shards(0)]
         for number, table in enumerate(tables):
             fields = [(r.rows.start, r.columns.start, *r.shape) for r in table.rectangles]
@@ -144,7 +151,10 @@ class ShardSet:
         self.first_shard = np.searchsorted(self.plan["table"], np.arange(len(tables) + 1))
 
     def is_current(self) -> bool:
-        return [table.version for table in self.tables] == self._versions
+        changes = ShardedTable.changes
+        if self._checked_at != changes and [t.version for t in self.tables] == self._versions:
+            self._checked_at = changes
+        return self._checked_at == changes
 
     def shards_of(self, table: int) -> range:
         return range(self.first_shard[table], self.first_shard[table + 1])

@@ -125,7 +125,7 @@ def data_parallel(model: nn.Module, **ddp_options: Any) -> nn.Module:
 
 
 def _second_group(group: Group) -> dist.ProcessGroup:
-    """With unused parameters, DDP's collectives fall between the tables' differently on each rank."""
+    """With unused parameters, ranks differ in how DDP's collectives and the tables' interleave."""
     if group.given is not None:
         raise ValueError(
             "with find_unused_parameters or static_graph, DDP can't share the tables' group: make "

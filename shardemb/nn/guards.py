@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ REPLACED = (
 # By id: a weight that `parallelize` took out of a model, while it lives, and its table.
 _superseded: dict[int, weakref.ref[ShardedTable]] = {}
 _replaced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+stock_hooks: set[Callable[..., None]] = set()
 
 
 @functools.cache
@@ -100,7 +101,7 @@ def _problem_of(module: Stock) -> tuple[type[Exception], str] | None:
 
 def supersede(module: Stock, table: ShardedTable) -> None:
     """From now on, an optimizer that steps the weight in place of `table` gets an error."""
-    _watch_optimizers()
+    watch_stock_optimizers(_check_optimizer)
     _replaced.add(module)
     weight = module.weight
     _superseded[id(weight)] = weakref.ref(table)
@@ -111,9 +112,11 @@ def _successor(weight: torch.Tensor) -> ShardedTable | None:
     return _superseded[id(weight)]() if id(weight) in _superseded else None
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_check_optimizer)
+def watch_stock_optimizers(hook: Callable[[Any, Any, Any], None]) -> None:
+    """Call `hook` before each step of any optimizer; shardemb's own may leave it out."""
+    if hook not in stock_hooks:
+        stock_hooks.add(hook)
+        register_optimizer_step_pre_hook(hook)
 
 
 def _check_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from shardemb import ops
-from shardemb.engine import records
+from shardemb.engine import compact, records
 from shardemb.engine.records import Record
 from shardemb.engine.table import ShardedTable, table_of
 from shardemb.layout.table import sum_dtype
+from shardemb.nn.guards import stock_hooks
 from shardemb.ops import memory
 from shardemb.ops.profiling import stage
 from shardemb.optim.bundles import Bundle, bundles
@@ -26,7 +28,7 @@ class TableOptimizer(torch.optim.Optimizer):
     _state_names: ClassVar[tuple[str, ...]]
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
-        self._bundles: dict[tuple[ShardedTable, ...], list[Bundle]] = {}
+        self._bundles: dict[tuple[int, ...], list[Bundle]] = {}
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -36,26 +38,43 @@ class TableOptimizer(torch.optim.Optimizer):
         tables = _tables(group)
         self.param_groups.append(group)
         for table in tables:
-            table.optimizers.add(self)
+            table.held_by(self)
             if table.parameter.requires_grad:
                 self._prepare_state(table)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Collective. Update the rows that any rank has looked up since `zero_grad()`."""
+        observed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or len(_global_optimizer_pre_hooks) > len(stock_hooks)
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+        return self._observed_step(closure) if observed else self._step(closure)
+
+    # Torch's wrapper, which runs hooks and opens a profiler range, is a tenth of a small step.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], float] | None) -> float | None:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        work = [
-            (group, bundle, bundle.gradient())
-            for group in self.param_groups
-            for bundle in self._bundles_with_gradients(group)
-        ]
-        veto = records.any_veto([record.veto for *_, record in work if record.veto is not None])
+        work, vetoes = [], []
+        for group in self.param_groups:
+            for bundle in self._bundles_with_gradients(group):
+                record = bundle.gradient()
+                work.append((group, bundle, record))
+                if record.veto is not None:
+                    vetoes.append(record.veto)
+        veto = records.any_veto(vetoes)
         with stage("shardemb.update"):
             for group, bundle, record in work:
                 self._update(group, bundle, record, veto)
         return loss
+
+    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
@@ -63,6 +82,8 @@ class TableOptimizer(torch.optim.Optimizer):
         # Torch's own spends longer on a profiler range than a small step takes.
         for group in self.param_groups:
             for parameter in group["params"]:
+                if table := table_of(parameter):
+                    compact.recycle(table)
                 parameter.grad = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -90,17 +111,19 @@ class TableOptimizer(torch.optim.Optimizer):
         self._bundles = {}
         for group in self.param_groups:
             for table in filter(None, map(table_of, group["params"])):
-                table.optimizers.add(self)
+                table.held_by(self)
 
     def _bundles_with_gradients(self, group: dict[str, Any]) -> Sequence[Bundle]:
-        tables = tuple(table for table in _tables(group) if table.parameter.grad is not None)
-        known = self._bundles.get(tables)
-        if known is None or not all(bundle.shards.is_current() for bundle in known):
+        key = ShardedTable.changes, *[id(p) for p in group["params"] if p.grad is not None]
+        known = self._bundles.get(key)
+        if known is None:
+            tables = [table for table in _tables(group) if table.parameter.grad is not None]
+            self._bundles = {k: v for k, v in self._bundles.items() if k[0] == key[0]}
             if len(self._bundles) > 2 * len(self.param_groups) + 16:
                 self._bundles.clear()
             for table in tables:
                 self._prepare_state(table)
-            known = self._bundles[tables] = bundles(tables)
+            known = self._bundles[key] = bundles(tables)
         return known
 
     def _state_shapes(self, table: ShardedTable) -> dict[str, tuple[int, ...]]:

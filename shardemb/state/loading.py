@@ -115,7 +115,7 @@ class Loading:
             seed = self.header["seeds"].get(self.header["aliases"].get(key, key), table.seed)
             if seed != table.seed:
                 table.seed = seed
-                table.version += 1
+                table.advance_version()
         for arguments in self.new_states:
             states.set_state(*arguments)
         for optimizer, saved in self.pairs:

@@ -156,7 +156,7 @@ def set_state(
     if new:
         optimizer.state[parameter] = new
     elif isinstance(optimizer, TableOptimizer) and (table := table_of(parameter)):
-        table.version += 1  # so that the next step creates the state
+        table.advance_version()  # so that the next step creates the state
 
 
 def fits(value: Any, shape: Sequence[int], dtype: torch.dtype | None, device: torch.device) -> bool:

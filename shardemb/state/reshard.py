@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardemb.engine.compact import CompactGradient
 from shardemb.engine.table import ShardedTable
@@ -20,6 +19,7 @@ from shardemb.nn.construct import require_agreement
 from shardemb.nn.convert import with_aliases
 from shardemb.nn.module import sharded_modules
 from shardemb.state import moves
+from shardemb.nn.guards import watch_stock_optimizers
 from shardemb.state import optimizers as states
 from shardemb.state.names import distinct_tables, group_of, named_tables, settle
 from shardemb.state.shipment import Shipment
@@ -33,7 +33,7 @@ def _remember(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         states.stateful.add(optimizer)
 
 
-register_optimizer_step_pre_hook(_remember)
+watch_stock_optimizers(_remember)
 
 
 def reshard(
@@ -149,7 +149,7 @@ def _holders(
     def others() -> list[Optimizer]:
         known = {
             *states.stateful,
-            *(o for table in by_parameter.values() for o in table.optimizers),
+            *filter(None, (o() for table in by_parameter.values() for o in list(table.optimizers))),
         }
         return [
             optimizer
