@@ -11,7 +11,7 @@ NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 install = PATH="$(abspath $(1))/bin:$$PATH" SHARDEMB_BUILD_DIR=$(1)/build \
 	$(1)/bin/pip install --no-build-isolation -e ".[$(2)]"
 
-.PHONY: demo test lint format bench bench-quick install-check gpu-check clean
+.PHONY: demo test lint format sanitize bench bench-quick install-check gpu-check clean
 
 demo: $(VENV)/installed
 	$(VENV)/bin/torchrun --standalone --nproc-per-node 2 examples/dlrm.py --compare
@@ -28,6 +28,9 @@ lint: $(VENV)/installed
 format: $(VENV)/installed
 	$(VENV)/bin/ruff format .
 	$(VENV)/bin/clang-format -i $(NATIVE)
+
+sanitize: $(VENV)/installed
+	$(VENV)/bin/python tools/sanitize.py $(ARGS)
 
 bench: $(PEERS)/installed
 	$(PEERS)/bin/python benchmarks/run.py $(ARGS)

@@ -49,7 +49,7 @@ class CMakeBuild(build_ext):
         folder = Path(os.environ.get("SHARDEMB_BUILD_DIR") or self.build_temp).resolve()
         folder /= "cuda" if nvcc else "cpu"
         settings = {
-            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_BUILD_TYPE": os.environ.get("SHARDEMB_BUILD_TYPE") or "Release",
             # pip's isolated tools move at each build, and CMake would remember the old place.
             "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
             "Python_EXECUTABLE": sys.executable,

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 from support import backends, kernels_of
 
 from shardemb import _C
+
+# Inductor's vector code for the dense layers is not under test, and takes most of its compile time.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 
 def pytest_configure(config):

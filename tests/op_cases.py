@@ -32,7 +32,7 @@ class Job:
         weighted = self.pooled and not self.mean and rng.random() < 0.4
         self.weights = torch.randn(count, dtype=sum_dtype(shard.dtype)) if weighted else None
         self.at, self.stride = rng.choice(
-            [(0, shard.width), (8, shard.width + 8), (1, shard.width + 3)]
+            [(0, shard.width), (8, shard.width + 8), (1, shard.width + 3), (0, shard.width + 256)]
         )
         self.rows = torch.randn(self.at + bags * self.stride).to(device, shard.row_dtype)
         offsets = torch.tensor([0, *lengths]).cumsum(0)

@@ -46,6 +46,21 @@ def calls(device, seed=3):
     }
 
 
+def packing_calls(device):
+    def zeros(*shape):
+        return torch.zeros(shape, device=device)
+
+    def shards():
+        return [zeros(2, 3), zeros(4, 2).t(), zeros(0, 2), zeros(3, 6)[:, ::2]]
+
+    return {
+        "carve": (zeros(14), [2, 1, 2], [2, 3, 8, 0, 2]),
+        "pack": (shards(), zeros(4, 3, 5), True),
+        "pack_and_measure": (shards(), zeros(23)),
+        "unpack": (zeros(23), shards(), False),
+    }
+
+
 NAMES = sorted(calls(torch.device("cpu")))
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
@@ -84,6 +99,8 @@ def damage(rng, value):
             value[at] = damage(rng, value[at])
             return value
         return value[1:]
+    if isinstance(value, int):
+        return not value if isinstance(value, bool) else rng.choice(WILD)
     if isinstance(value, float):
         return rng.choice([0.0, -1.0, float("nan"), float("inf")])
     if isinstance(value, str):
@@ -102,22 +119,27 @@ def damage(rng, value):
     freed.untyped_storage().resize_(0)
     flat = value.flatten()
     return rng.choice(
-        [flat[1:].clone(), flat[:0], flat[::2], flat[:1].expand(50), value.to(dtype), freed]
+        [
+            *(flat[1:].clone(), flat[:0], flat[::2], flat[:1].expand(50), value.to(dtype), freed),
+            *(value[None], flat[0], flat[:1].expand(value.shape), value.transpose(0, -1)),
+        ]
     )
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *packing_calls("cpu")])
 def test_damaged_arguments_are_refused_or_harmless(device, name):
-    """On the emulator this also runs under ASan, where a stray access ends the process."""
+    """This also runs under ASan, where a stray access ends the process."""
     rng, refused, trials = random.Random(name), 0, 400
-    valid = calls(device)[name]
+    valid = (calls(device) | packing_calls(device))[name]
+    op = getattr(torch.ops.shardemb, name).default
+    op(*valid)
     for _ in range(trials):
         arguments = list(valid)
         for _ in range(rng.choice([1, 1, 2])):
             at = rng.randrange(len(arguments))
             arguments[at] = damage(rng, valid[at])
         try:
-            getattr(ops, name)(*arguments)
+            op(*arguments)
         except ValueError:
             refused += 1
     assert trials // 10 < refused < trials

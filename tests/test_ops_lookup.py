@@ -4,7 +4,7 @@ import torch
 from op_cases import DTYPES, Case
 from support import assert_close
 
-from shardemb import ops
+from shardemb import _C, ops
 from shardemb.ops import plans
 
 
@@ -98,3 +98,20 @@ def test_initial_values_are_normal_and_independent(device):
     assert (cumulative - torch.linspace(0, 1, values.numel())).abs().max() < 0.005
     for matrix, limit in ((values.T, 0.11), (values[:64], 0.55)):
         assert np.abs(np.corrcoef(matrix.numpy()) - np.eye(64)).max() < limit
+
+
+@pytest.mark.parametrize("width", [64, 200, 272])
+def test_outputs_too_large_for_the_caches(device, width):
+    """The CPU streams those whose rows are whole cache lines."""
+    if "emulator" in _C.kernels_in_use():
+        pytest.skip("too large for the emulator")
+    table, ids = torch.randn(50, width, device=device), torch.randint(50, (70_000,), device=device)
+    out, copy = (torch.zeros(len(ids), width + 16, device=device) for _ in "ab")
+    shards = plans.as_tensor(plans.shards(1, rows=50, width=width))
+    jobs = plans.jobs(1, id_count=len(ids), bags=len(ids), rows_stride=width + 16)
+    ops.lookup([table], shards, [ids], plans.as_tensor(jobs), [out])
+    assert torch.equal(out[:, :width], table[ids]) and not out[:, width:].any()
+    tiles = plans.tiles(1, rows=len(ids), columns=width, target_at=16)
+    tiles["source_stride"] = tiles["target_stride"] = width + 16
+    ops.tile_copy([out], [copy], plans.as_tensor(tiles))
+    assert torch.equal(copy, out.roll(16, 1))

@@ -60,6 +60,7 @@ def test_memory_is_flat_over_ten_thousand_steps_and_forwards_without_backward():
             module(batch)["a"].sum().backward()
             optimizer.step()
             optimizer.zero_grad()
+        sys._clear_type_cache()  # it holds on to up to 4,096 strings
         return live_tensors(), sys.getallocatedblocks()
 
     (tensors, blocks), (tensors_later, blocks_later) = run(600), run(10_200)

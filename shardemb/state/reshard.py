@@ -17,9 +17,9 @@ from shardemb.layout.plan import positive_integer
 from shardemb.layout.sharding import Sharding, resolve
 from shardemb.nn.construct import require_agreement
 from shardemb.nn.convert import with_aliases
+from shardemb.nn.guards import watch_stock_optimizers
 from shardemb.nn.module import sharded_modules
 from shardemb.state import moves
-from shardemb.nn.guards import watch_stock_optimizers
 from shardemb.state import optimizers as states
 from shardemb.state.names import distinct_tables, group_of, named_tables, settle
 from shardemb.state.shipment import Shipment
