@@ -100,6 +100,8 @@ class Strict:
     def _all_to_all_single(self, real):
         def all_to_all_single(output, given, received, sent, group=None, async_op=False):
             self._note(group, f"all_to_all {given.dtype}", [output, given], sent, received)
+            if given.is_cuda and torch.cuda.is_current_stream_capturing():
+                return real(output, given, received, sent, group=group, async_op=async_op)
             with _disable_current_modes():
                 private = torch.empty_like(output)
             work = real(private, given, received, sent, group=group, async_op=True)

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from support import ROOT, assert_close
 from torch import nn
 from training import Training
-from workers import Rank, on_ranks
+from workers import Rank, needs_nccl, on_ranks
 
 import shardemb
 from shardemb.state import storage
@@ -125,6 +125,7 @@ def compiled(model):
 
 @on_ranks(2, kernels=CPU)
 def test_dense_state_moves_between_ddp_fsdp_and_compile(on, tmp_path):
+    needs_nccl(on)
     model, optimizers = build(on.device, "column", shardemb.data_parallel)
     for sharding, wrap in (
         ("row", fully_sharded),

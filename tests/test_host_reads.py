@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from workers import on_ranks
+from workers import needs_nccl, on_ranks
 
 import shardemb
 from shardemb import Batch, EmbeddingCollection, Table
@@ -107,8 +107,7 @@ def test_a_step_reads_back_once_and_with_static_shapes_never(on, static_shapes, 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @on_ranks(1, 2, kernels=["cuda"])
 def test_a_whole_step_replays_from_a_cuda_graph(on):
-    if on.size > torch.cuda.device_count():
-        return  # such ranks share a GPU over gloo, which can't be captured
+    needs_nccl(on)
     (module, batch, rate, step), (twin, twin_batch, twin_rate, twin_step) = (
         setting(on, True) for _ in "ab"
     )
@@ -147,3 +146,16 @@ def test_no_tensor_is_made_on_the_default_device(on):
             shardemb.load_full_state_dict(module, state)
             twin = EmbeddingCollection(TABLES, "column", device=on.device)
         assert not torch.equal(state["row.weight"], before.cpu()) and twin.full_weight("row").any()
+
+
+@on_ranks(1, 2, kernels=["cpu", "cuda"])
+def test_a_prefetched_batch_may_be_overwritten_at_once(on):
+    for static_shapes in (False, True):
+        module, batch, *_ = setting(on, static_shapes)
+        module(batch)  # max_norm changes the rows once
+        expected = module(batch).values
+        on_host = copy.deepcopy(batch).to("cpu")
+        for given in (batch, on_host.pin_memory() if batch.ids.is_cuda else on_host):
+            sent = module.prefetch(given)
+            given.ids.fill_(99)
+            torch.testing.assert_close(module(sent).values, expected)

@@ -272,7 +272,7 @@ def test_meta_tensors():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_graph_capture():
+def test_cuda_graph_capture():
     shards = [torch.zeros(n % 9, 5, device="cuda") for n in range(300)]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

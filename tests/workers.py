@@ -28,6 +28,10 @@ class Rank(NamedTuple):
     device: torch.device
 
 
+class _Skipped(NamedTuple):
+    reason: str
+
+
 def on_ranks(*sizes, kernels=None):
     """Run the test on each of a group of `sizes` ranks, on each backend (or on those in `kernels`).
 
@@ -62,6 +66,11 @@ def on_ranks(*sizes, kernels=None):
         return pytest.mark.parametrize(("size", "backend"), cases)(test)
 
     return decorate
+
+
+def needs_nccl(on):
+    if on.device.type == "cuda" and on.size > torch.cuda.device_count():
+        pytest.skip("these ranks share a GPU over gloo")
 
 
 def _device(backend, rank):
@@ -107,6 +116,8 @@ def _serve(rank, connection):
             with Strict(_device(job[2], rank)).enforced() as strict:
                 _run(rank, size, *job)
             connection.send(strict.log)
+        except pytest.skip.Exception as skipped:
+            connection.send(_Skipped(skipped.msg))
         except BaseException:
             connection.send(traceback.format_exc())
 
@@ -152,6 +163,8 @@ class _Pool:
             if waiting or "the process died" in logs:
                 self.stop()
             pytest.fail("\n".join(failures), pytrace=False)
+        if isinstance(logs[0], _Skipped):
+            pytest.skip(logs[0].reason)
         try:
             compare_logs(logs)
         except Violation as violation:

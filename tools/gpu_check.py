@@ -5,57 +5,84 @@ and tqdm. Without a GPU, `--device cpu` runs the same steps on the CPU kernels.
 """
 
 import argparse
+import contextlib
+import functools
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-OP_TESTS = [f"tests/test_ops_{name}.py" for name in ("lookup", "reduce", "tiles", "bucket")]
-MODULES = (
-    *("ops_checks", "pack", "uneven", "cases", "modules", "collection", "training", "optim"),
-    *("faults", "host_reads", "dense_model", "reshard", "checkpoint"),
-)
-MODULE_TESTS = [f"tests/test_{name}.py" for name in MODULES]
+TESTS = {
+    "Kernel tests": "ops_lookup ops_reduce ops_tiles ops_bucket ops_checks pack",
+    "Module tests": "cases modules collection convert faults host_reads uneven",
+    "Training tests": "training optim dense_model reshard checkpoint state_dict",
+    "Compiler tests": "compile uneven_compiled",
+}
 SANITIZED = "lookup_equals or coalesce_equals or rowwise or sums_and_row or stable_sort or wild"
 
 
-def steps(device: str, quick: bool) -> list[tuple[str, list[str], int]]:
-    """Each step's title, command, and the seconds that it may take."""
+class Step(NamedTuple):
+    title: str
+    command: list[str]
+    variables: tuple[tuple[str, str], ...] = ()
+
+
+def stages(device: str, quick: bool) -> list[tuple[list[Step], int]]:
+    """Steps that can run side by side, and the seconds that they leave for later stages."""
     python = sys.executable
     pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    files = {title: [f"tests/test_{n}.py" for n in names.split()] for title, names in TESTS.items()}
     # On the CPU the op tests are named after instruction sets, so all of them run.
     chosen = ["-k", "cuda"] if device == "cuda" else []
+    tests = [Step(title, [*pytest, *own, *chosen]) for title, own in files.items()]
     sanitizer = ["compute-sanitizer", "--error-exitcode=1"] if device == "cuda" else []
+    # Torch's allocator would hide an overrun inside one of its blocks.
+    uncached = (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)
+    checked = [*sanitizer, *pytest, *files["Kernel tests"][:4], "-k", SANITIZED]
     bench = [python, "benchmarks/run.py", "--device", device, *(["--quick"] if quick else [])]
     rows = [f"-k{name}" for name in ("lookup", "pack", "SGD step onehot", "Adagrad step multihot")]
     return [
-        ("Build", [python, "setup.py", "-q", "build_ext", "--inplace"], 400),
-        ("Installation", [python, "-m", "shardemb", "info"], 30),
-        ("Kernel tests", [*pytest, *OP_TESTS, *chosen], 60),
-        ("Memory checker", [*sanitizer, *pytest, *OP_TESTS, "-k", SANITIZED], 90),
-        ("Benchmarks", [*bench, "lookup", "pack", "step", *rows], 150),
-        ("Module tests", [*pytest, *MODULE_TESTS, *chosen], 300),
+        ([Step("Build", [python, "setup.py", "-q", "build_ext", "--inplace"])], 0),
+        ([Step("Installation", [python, "-m", "shardemb", "info"])], 0),
+        ([*tests, Step("Memory checker", checked, uncached)], 40 if quick else 140),
+        ([Step("Benchmarks", [*bench, "lookup", "pack", "step", *rows])], 0),
     ]
 
 
-def run_step(command: list[str], seconds: float, environment: dict[str, str]) -> tuple[str, str]:
-    """The verdict and the output."""
-    if not shutil.which(command[0]):
-        return "FAILED", f"{command[0]} is not on PATH"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    process = subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes)
+def run_step(step: Step, deadline: float, environment: dict[str, str]) -> tuple[bool, str]:
+    """Whether it passed, and its section of the report."""
+    start, environment = time.monotonic(), environment | dict(step.variables)
+    verdict, output = "FAILED", f"{step.command[0]} is not on PATH"
+    if shutil.which(step.command[0]):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        process = subprocess.Popen(
+            step.command, cwd=ROOT, env=environment, start_new_session=True, **pipes
+        )
+        verdict, output = finish(process, deadline - start)
+    heading = f"{step.title}: {verdict} ({time.monotonic() - start:.0f} s)"
+    print(heading, flush=True)
+    return verdict == "passed", f"## {heading}\n\n```\n{output[-20000:].strip()}\n```\n"
+
+
+def finish(process: subprocess.Popen[str], seconds: float) -> tuple[str, str]:
     try:
         output = process.communicate(timeout=max(seconds, 1))[0]
+        return ("FAILED" if process.returncode else "passed"), output
     except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)  # pytest then reports the failures so far
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.communicate(timeout=5)
+    with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-        return "OUT OF TIME", process.communicate()[0]
-    return ("FAILED" if process.returncode else "passed"), output
+    return "OUT OF TIME", process.communicate()[0]
 
 
 def main() -> int:
@@ -80,22 +107,17 @@ def main() -> int:
         architecture = "{}.{}".format(*torch.cuda.get_device_capability())
         environment |= {"SHARDEMB_CUDA": "1", "TORCH_CUDA_ARCH_LIST": architecture}
 
-    deadline, verdicts = time.monotonic() + arguments.seconds, []
-    sections = [f"# shardemb on {where}\n"]
-    for title, command, seconds in steps(arguments.device, arguments.quick):
-        # Torch's allocator would hide an overrun inside one of its blocks.
-        plain = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if title == "Memory checker" else {}
-        start = time.monotonic()
-        verdict, output = run_step(command, min(seconds, deadline - start), environment | plain)
-        heading = f"{title}: {verdict} ({time.monotonic() - start:.0f} s)"
-        print(heading, flush=True)
-        verdicts.append(verdict)
-        sections.append(f"## {heading}\n\n```\n{output[-20000:].strip()}\n```\n")
-        arguments.report.write_text("\n".join(sections))
-        if title == "Build" and verdict != "passed":
-            break
+    deadline, results = time.monotonic() + arguments.seconds, []
+    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
+        for steps, spare in stages(arguments.device, arguments.quick):
+            run = functools.partial(run_step, deadline=deadline - spare, environment=environment)
+            results += pool.map(run, steps)
+            sections = [f"# shardemb on {where}\n", *(section for _, section in results)]
+            arguments.report.write_text("\n".join(sections))
+            if not results[0][0]:  # the build
+                break
     print(f"The report is in {arguments.report}")
-    return int(set(verdicts) != {"passed"})
+    return int(not all(passed for passed, _ in results))
 
 
 if __name__ == "__main__":

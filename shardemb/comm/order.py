@@ -10,6 +10,9 @@ import torch
 from torch._library.effects import EffectType
 from torch.utils.checkpoint import CheckpointPolicy
 
+# The tags of an op whose work on the host a replay of Inductor's CUDA graphs would leave out.
+RUNS_PYTHON = (torch.Tag.cudagraph_unsafe,)
+
 
 def keep_order(op: Any) -> None:
     """Chain a custom op to all others so marked: none is then reordered, merged or dropped.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from shardemb.comm import tensors
 from shardemb.comm.announce import Announcement, announce, sizes_along
 from shardemb.comm.group import Group
-from shardemb.comm.order import keep_order, never_recompute
+from shardemb.comm.order import RUNS_PYTHON, keep_order, never_recompute
 from shardemb.ops.pack_layout import PackLayout, decode, encode
 from shardemb.ops.pack_ops import gradients_for
 
@@ -44,13 +44,13 @@ def all_to_all(
     return [send[0].new_empty(0), *finish()]
 
 
-@torch.library.custom_op("shardemb::gather_sizes", mutates_args=())
+@torch.library.custom_op("shardemb::gather_sizes", mutates_args=(), tags=RUNS_PYTHON)
 def gather_sizes(part: torch.Tensor, dim: int, ranks: int, group: str) -> torch.Tensor:
     mine = Announcement([[part.shape]] * ranks, part.dtype, part.device, False)
     return torch.tensor(sizes_along(announce(_group(group), mine), dim), device="cpu")
 
 
-@torch.library.custom_op("shardemb::gather_or_scatter", mutates_args=())
+@torch.library.custom_op("shardemb::gather_or_scatter", mutates_args=(), tags=RUNS_PYTHON)
 def gather_or_scatter(
     tensor: torch.Tensor, sizes: torch.Tensor, dim: int, result_size: int, gather: bool, group: str
 ) -> torch.Tensor:

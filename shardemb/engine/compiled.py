@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from shardemb.comm.order import keep_order, never_recompute
+from shardemb.comm.order import RUNS_PYTHON, keep_order, never_recompute
 from shardemb.engine import autograd, tickets
 from shardemb.engine.autograd import Call
 from shardemb.engine.delivery import Contribution
@@ -106,7 +106,7 @@ class _Sweep:
         pass
 
 
-@torch.library.custom_op("shardemb::finish_call", mutates_args=())
+@torch.library.custom_op("shardemb::finish_call", mutates_args=(), tags=RUNS_PYTHON)
 def _finish(
     ticket: torch.Tensor,
     anchor: torch.Tensor,
@@ -136,7 +136,7 @@ def _(
     ]
 
 
-@torch.library.custom_op("shardemb::call_backward", mutates_args=())
+@torch.library.custom_op("shardemb::call_backward", mutates_args=(), tags=RUNS_PYTHON)
 def _backward(
     ticket: torch.Tensor, gradients: list[torch.Tensor], like: list[torch.Tensor]
 ) -> list[torch.Tensor]:

@@ -76,7 +76,8 @@ class Engine:
         self._arrival: Arrival | None = None
         powers = dict.fromkeys(spec.norm_type for spec in specs if spec.max_norm is not None)
         self._renorms = [Renorm(self.shards, specs, power) for power in powers]
-        self._no_fault = Verdict(torch.zeros(1, dtype=torch.int64, device=self.device))
+        # Unlike `zeros`, this is complete when it returns, so a side stream may read it.
+        self._no_fault = Verdict(torch.tensor([0], device=self.device))
         # No cell writes the output of a table without rows.
         self._clears_outputs = any(spec.rows == 0 for spec in specs)
         summed = route.local[route.features["path"][route.local["feature"]] == Path.SUMMED]

@@ -58,7 +58,7 @@ class ShardedModule(nn.Module):
         for name, table in self._tables.items():
             table.modules[self] = name
         self._handle = tickets.issue(weakref.ref(self))
-        self._traced = traced.Face(self) if traced.Face.in_use else None
+        self._traced = traced.Face(self) if traced.Face.in_use and not self._static else None
 
     def _table_changed(self) -> None:
         if self._traced is not None:

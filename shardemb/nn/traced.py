@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardemb.comm.order import keep_order
+from shardemb.comm.order import RUNS_PYTHON, keep_order
 from shardemb.engine import tickets
 from shardemb.engine.autograd import Call
 from shardemb.engine.backward import LookupCall
@@ -27,7 +27,8 @@ class Face:
     """All that traced code reads of a module. None of it depends on the layout.
 
     An anchor keeps autograd nodes alive, and with them the CUDA stream on which they were made,
-    which a graph capture can't use. So no module has a Face until one has been compiled.
+    which a graph capture can't use. So a module with static shapes gets a Face when it is traced.
+    Others get theirs when built, once any has been compiled, so that they can share its code.
     """
 
     in_use = False
@@ -114,7 +115,7 @@ def scores(module: Any, number: int, query: torch.Tensor) -> torch.Tensor:
     return Pending(ticket, own.anchor, [query], [shape], [autocast or dtype]).outputs()[0]
 
 
-@torch.library.custom_op("shardemb::start_call", mutates_args=())
+@torch.library.custom_op("shardemb::start_call", mutates_args=(), tags=RUNS_PYTHON)
 def _start(handle: torch.Tensor, order: str, tensors: list[torch.Tensor]) -> torch.Tensor:
     module = tickets.redeem(handle)()
     kind, *details = json.loads(order)
