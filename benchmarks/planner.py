@@ -4,22 +4,13 @@ import random
 import statistics
 import time
 
+from workloads import DCNV2
+
 from shardemb.layout.grid import cells, rectangles_of
 from shardemb.layout.plan import estimates_of
 from shardemb.layout.planner import plan_tables
 from shardemb.layout.table import Table
 
-# fmt: off
-DCNV2_ROWS = [
-    40000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282, 10, 2209,
-    11938, 155, 4, 976, 14, 40000000, 40000000, 40000000, 590152, 12973, 108, 36,
-]
-DCNV2_IDS = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1]
-# fmt: on
-DCNV2 = [
-    Table(f"t{i}", rows, 128, ids_per_sample=ids)
-    for i, (rows, ids) in enumerate(zip(DCNV2_ROWS, DCNV2_IDS, strict=True))
-]
 BATCH_SIZE = 2048
 
 

@@ -8,12 +8,18 @@ from dataclasses import dataclass
 
 import torch
 
+from shardemb import Table
+
 # MLPerf's DLRM-DCNv2: rows, and ids a bag.
 DCNV2_ROWS = (
     *(40000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282, 10),
     *(2209, 11938, 155, 4, 976, 14, 40000000, 40000000, 40000000, 590152, 12973, 108, 36),
 )
 DCNV2_LENGTHS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+DCNV2 = [
+    Table(f"t{number}", rows, 128, ids_per_sample=length)
+    for number, (rows, length) in enumerate(zip(DCNV2_ROWS, DCNV2_LENGTHS, strict=True))
+]
 SKEWS = {"uniform": 0.0, "zipf": 1.05}
 BATCHES = 8
 

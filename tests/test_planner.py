@@ -1,8 +1,10 @@
 import random
 import re
+import runpy
 
 import pytest
 import torch
+from support import ROOT
 
 from shardemb.layout.grid import (
     Grid,
@@ -20,17 +22,8 @@ from shardemb.layout.planner import plan_tables
 from shardemb.layout.table import MAX_SHARD_ROWS, TABLE_DTYPES, Table
 from shardemb.layout.units import parse_memory
 
-# fmt: off
-DCNV2_ROWS = [
-    40000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282, 10, 2209,
-    11938, 155, 4, 976, 14, 40000000, 40000000, 40000000, 590152, 12973, 108, 36,
-]
-DCNV2_IDS = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1]
-# fmt: on
-DCNV2 = [
-    Table(f"t{i}", rows, 128, ids_per_sample=ids)
-    for i, (rows, ids) in enumerate(zip(DCNV2_ROWS, DCNV2_IDS, strict=True))
-]
+DCNV2 = runpy.run_path(str(ROOT / "benchmarks/workloads.py"))["DCNV2"]
+DCNV2_ROWS = [table.rows for table in DCNV2]
 OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "adam"]
 
 
