@@ -111,3 +111,10 @@ def test_a_failing_loader_raises_on_every_rank(me):
     with pytest.raises(OSError, match="rank 1: bad file"):
         next(batches)
     assert list(lockstep([me.rank], None)) == [me.rank]
+
+
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 1], [4, -1]])
+def test_a_malformed_batch_is_refused_by_name(lengths):
+    batch = Batch(["a", "b"], torch.arange(3), torch.tensor(lengths))
+    with pytest.raises(ValueError, match="lengths"):
+        split_batch(batch)

@@ -98,6 +98,11 @@ class Scaled(nn.Embedding):
         return 2 * super().forward(ids)
 
 
+class Small(nn.Embedding):
+    def reset_parameters(self):
+        nn.init.normal_(self.weight, std=0.01)
+
+
 def tied():
     model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
     model[1].weight = model[0].weight
@@ -128,7 +133,13 @@ def one(**options):
         (hooked(torch.Tensor.register_hook), "auto", ValueError, "gradient hook"),
         (hooked(torch.Tensor.register_post_accumulate_grad_hook), "row", ValueError, "hook"),
         (aliased(lambda table: [table]), "auto", ValueError, "Sequential.kept also refers"),
-        (aliased(lambda table: {"w": table.weight}), "auto", ValueError, "kept also refers"),
+        (aliased(lambda table: {"t": table}), "auto", ValueError, "kept also refers"),
+        (aliased(lambda t: nn.Parameter(t.weight)), "auto", ValueError, "tied to 'kept'"),
+        (aliased(lambda t: nn.Buffer(t.weight.data[1:])), "auto", ValueError, "tied to 'kept'"),
+        (aliased(lambda t: t.from_pretrained(t.weight)), "auto", ValueError, "tied to 'kept.w"),
+        (aliased(lambda t: t.register_state_dict_pre_hook(print)), "row", ValueError, "dict hook"),
+        (aliased(lambda t: t.register_buffer("b", None, False)), "row", TypeError, "or state"),
+        (nn.Sequential(Small(5, 3, device="meta")), "auto", TypeError, "reset_parameters"),
         (aliased(lambda table: table.forward), "auto", ValueError, "kept also refers"),
         (one(scale_grad_by_freq=True), "auto", ValueError, "scale_grad_by_freq"),
         (one(), {"item*": "row"}, ValueError, r"'item\*', which matches no table"),
@@ -163,9 +174,38 @@ def test_a_shared_weight_is_not_untied_by_two_conversions():
     first, second = one(), one()
     original, second[0].weight = first[0], first[0].weight
     shardemb.parallelize(first)
-    with pytest.raises(ValueError, match="Call parallelize once"):
-        shardemb.parallelize(second)
+    for model in (second, nn.Sequential(original)):
+        with pytest.raises(ValueError, match="Call parallelize once"):
+            shardemb.parallelize(model)
+    with pytest.raises(ValueError, match="use shardemb.reshard"):
+        shardemb.parallelize(first, "row")
     assert torch.equal(shardemb.parallelize(original).full_weight(), original.weight)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, shardemb.optim.SGD], ids=["stock", "ours"])
+def test_a_model_that_still_reaches_the_old_module_is_stopped_at_its_step(kind):
+    model = shardemb.parallelize(aliased(lambda table: lambda ids: table(ids)))
+    optimizer = kind(model.parameters(), lr=1.0)
+    model.kept(torch.tensor([1])).sum().backward()
+    with pytest.raises(RuntimeError, match="still reaches the old module"):
+        optimizer.step()
+
+
+def test_ignored_modules_harmless_sharing_and_plain_attributes():
+    values = torch.randn(5, 3)
+    frozen = [nn.Embedding.from_pretrained(values) for _ in "ab"]
+    model = nn.Sequential(Small(5, 3), Scaled(5, 3), *frozen)
+    model[0].scale, model.taxonomy = 3.0, {}
+    model.taxonomy["parent"] = model.taxonomy
+    with pytest.raises(ValueError, match="'9', which matches no"):
+        shardemb.parallelize(model, ignore=["1", "9"])
+    shardemb.parallelize(model, ignore=["1"])
+    assert list(map(type, model[:3])) == [
+        shardemb.Embedding,
+        Scaled,
+        shardemb.Embedding,
+    ]
+    assert model[0].scale == 3.0 and len(shardemb.dense_parameters(model)) == 1
 
 
 def test_only_new_values_advance_the_generator():

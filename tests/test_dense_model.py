@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from workers import on_ranks
+from workers import TIMEOUT_SECONDS, needs_nccl, on_ranks
 
 import shardemb
 
@@ -63,6 +63,7 @@ def assert_same_state(model, reference, dtype=None):
 def test_accumulated_and_clipped_steps_equal_the_unsharded_model(on, how):
     model, reference = pair(on)
     if how == "fsdp":
+        needs_nccl(on)
         mesh = init_device_mesh(on.device.type, (on.size,))
         fully_shard(model.top, mesh=mesh)
         wrapped = fully_shard(
@@ -191,6 +192,8 @@ def test_ranks_may_leave_different_dense_parameters_unused(on):
     reference = Branching().to(on.device)
     model = shardemb.parallelize(copy.deepcopy(reference), "column")
     wrapped = shardemb.data_parallel(model, find_unused_parameters=True)
+    backend = wrapped.process_group._get_backend(on.device)
+    assert backend.options._timeout.total_seconds() == TIMEOUT_SECONDS
     optimizer = torch.optim.SGD([*model.parameters(), *reference.parameters()], lr=0.01)
     ids = torch.tensor([0, 5, 2], device=on.device)
     for step in range(3):

@@ -284,3 +284,18 @@ def test_step_hooks_run_as_on_any_optimizer():
             assert optimizer.step(lambda: 3.0) == 3.0
     optimizer.step()
     assert calls == [optimizer] * 4
+    optimizer.register_step_pre_hook(lambda _, args, named: (args, {"closure": lambda: 5.0}))
+    assert optimizer.step() == 5.0
+
+
+def test_a_gradient_that_the_caller_kept_outlives_zero_grad():
+    table = zeros()
+    optimizer = shardemb.optim.SGD(table.parameters(), lr=1.0)
+    kept = []
+    for row in (1, 2):
+        table(torch.tensor([row])).sum().backward()
+        kept.append(table.shard.grad)
+        optimizer.zero_grad()
+    table.shard.grad = kept[0]
+    optimizer.step()
+    assert table.full_weight()[:, 0].tolist() == [0, -1, 0, 0]

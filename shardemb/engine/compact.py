@@ -21,7 +21,6 @@ class CompactGradient(torch.Tensor):
     """Stands for a gradient that is kept as records. Clearing or zeroing it discards them."""
 
     table_name: str
-    version: int  # the table's
     terms: list[Term]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -56,24 +55,16 @@ def terms_of(table: ShardedTable) -> list[Term]:
     ordinary = parameter.grad
     if type(ordinary) is CompactGradient:
         return ordinary.terms
-    gradient, table.spare_gradient = table.spare_gradient, None
-    if gradient is None or gradient.version != table.version:
-        gradient = torch.Tensor._make_wrapper_subclass(
-            CompactGradient, parameter.shape, dtype=parameter.dtype, device=parameter.device
-        )
-        gradient.table_name, gradient.version, gradient.terms = table.name, table.version, []
+    gradient = torch.Tensor._make_wrapper_subclass(
+        CompactGradient, parameter.shape, dtype=parameter.dtype, device=parameter.device
+    )
+    assert isinstance(gradient, CompactGradient)
+    gradient.table_name, gradient.terms = table.name, []
     if ordinary is not None:
         undo_mean = torch.full((1,), 1 / table.scale, dtype=torch.float64, device=ordinary.device)
         gradient.terms.append(Term(records.dense_record(table, ordinary), undo_mean))
     parameter.grad = gradient
     return gradient.terms
-
-
-def recycle(table: ShardedTable) -> None:
-    """Empty a compact `.grad` that is about to be dropped, and keep it for the next backward."""
-    gradient = table.parameter.grad
-    if type(gradient) is CompactGradient:
-        table.spare_gradient, gradient.terms = gradient, []
 
 
 def bound_memory(tables: Sequence[ShardedTable]) -> None:

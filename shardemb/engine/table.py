@@ -45,7 +45,6 @@ class ShardedTable:
         self.seed = int.from_bytes(digest[:8], "little", signed=True)
         # shardemb's optimizers that hold the table. While there are any, its gradient is compact.
         self.optimizers: set[weakref.ref[Any]] = set()
-        self.spare_gradient: Any = None  # an emptied compact one, which is cheaper than a new one
         # Each module that holds the table, and its name for the Parameter.
         self.modules: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.version = 0  # advances whenever what was derived from the table must be made again
@@ -99,7 +98,7 @@ class ShardedTable:
                 shard.values[padding_idx - shard.rows.start].zero_()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("optimizers", "modules", "spare_gradient"))
+        return vars(self) | dict.fromkeys(("optimizers", "modules"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, optimizers=set(), modules=weakref.WeakKeyDictionary())

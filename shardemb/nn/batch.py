@@ -32,7 +32,12 @@ class Batch:
 
     def _only_bags(self, choose: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         """For `split_batch`: of each key, the bags whose numbers `choose` keeps."""
-        lengths = self.lengths.reshape(len(self.keys), len(self.lengths) // len(self.keys))
+        count, total = len(self.lengths), int(self.lengths.sum())
+        if not self.keys or count % len(self.keys) or (self.lengths < 0).any():
+            raise ValueError(f"{count} lengths can't be the bags of {len(self.keys)} keys")
+        if any(len(values) != total for values in (self.ids, self.weights) if values is not None):
+            raise ValueError(f"the lengths add up to {total}, but not the ids or the weights")
+        lengths = self.lengths.reshape(len(self.keys), count // len(self.keys))
         kept = torch.zeros_like(lengths, dtype=torch.bool)
         kept[:, choose(torch.arange(lengths.shape[1], device=lengths.device))] = True
         mine = kept.flatten().repeat_interleave(self.lengths)

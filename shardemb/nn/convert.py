@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +20,7 @@ from shardemb.layout.table import Table
 from shardemb.nn import guards, state_dict
 from shardemb.nn.construct import Blueprint, Device, build_tables
 from shardemb.nn.embedding import Embedding, EmbeddingBag, SingleTable, describe
-from shardemb.nn.guards import Stock
+from shardemb.nn.stock import Stock, check_convertible, find
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,23 +38,24 @@ def parallelize(
     group: dist.ProcessGroup | None = None,
     device: Device = None,
     grad_reduction: str = "mean",
+    ignore: Iterable[str] | str = (),
 ) -> Model:
     """Collective. Shard every `nn.Embedding` and `nn.EmbeddingBag` in place, with rank 0's weights.
 
     Shards go on `device`, by default that of the weight. A weight on the meta device is initialised
     shard by shard. If `model` is itself an embedding module, the result is its replacement.
+    Modules whose names or globs are in `ignore` stay as they are.
     """
-    stock = {
-        path: module
-        for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, Stock)
-    }
+    stock: dict[str, Stock] = {}
     # A weight's table takes its name from the first module that holds it.
     holders: dict[int, str] = {}
     specs: dict[str, Table] = {}
 
     def draw() -> Blueprint:
-        guards.check_convertible(model, stock)
+        stock.update(find(model, ignore))
+        check_convertible(model, stock)
+        if not stock and sharding != "auto" and table_parameters(model):
+            raise ValueError("the model's tables are sharded already: use shardemb.reshard")
         for path, module in stock.items():
             specs[path] = describe_stock(holders.setdefault(id(module.weight), path), module)
         firsts = {specs[path].name: stock[path].weight for path in holders.values()}
@@ -84,7 +85,7 @@ def parallelize(
     for path, module in stock.items():
         if module not in replacements:
             replacements[module] = _replacement(module, specs[path], tables[id(module.weight)])
-            guards.supersede(module, tables[id(module.weight)])
+            guards.supersede(module.weight, tables[id(module.weight)])
         if not path:
             return replacements[module]
         parent, _, name = path.rpartition(".")
@@ -131,7 +132,8 @@ def _second_group(group: Group) -> dist.ProcessGroup:
             "with find_unused_parameters or static_graph, DDP can't share the tables' group: make "
             "a second group of the same ranks, and pass it as process_group"
         )
-    return dist.new_group()
+    world: Any = dist.group.WORLD
+    return dist.new_group(timeout=world._get_backend(world._device_types[0]).options._timeout)
 
 
 def table_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -174,7 +176,7 @@ def _replacement(module: Stock, spec: Table, table: ShardedTable) -> SingleTable
     new = kind.__new__(kind)
     nn.Module.__init__(new)
     new._hold(spec, table)
-    for name in ("training", "include_last_offset", *_HOOKS):
-        if name in vars(module):
-            vars(new)[name] = vars(module)[name]
+    for name, value in vars(module).items():
+        if name in ("training", *_HOOKS) or not (name.startswith("_") or hasattr(kind, name)):
+            vars(new)[name] = value
     return new

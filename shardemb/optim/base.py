@@ -10,17 +10,21 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from shardemb import ops
-from shardemb.engine import compact, records
+from shardemb.engine import records
 from shardemb.engine.records import Record
 from shardemb.engine.table import ShardedTable, table_of
 from shardemb.layout.table import sum_dtype
-from shardemb.nn.guards import stock_hooks
+from shardemb.nn import guards
 from shardemb.ops import memory
 from shardemb.ops.profiling import stage
 from shardemb.optim.bundles import Bundle, bundles
 
 # The state with one value for each row of each local rectangle. All other is like the Parameter.
 ROWWISE_STATE = "rowwise_sum"
+_STOCK_OPTIONS = (
+    *("momentum", "nesterov", "dampening", "lr_decay", "initial_accumulator_value"),
+    *("maximize", "amsgrad", "decoupled_weight_decay"),
+)
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -42,21 +46,24 @@ class TableOptimizer(torch.optim.Optimizer):
             if table.parameter.requires_grad:
                 self._prepare_state(table)
 
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
-        """Collective. Update the rows that any rank has looked up since `zero_grad()`."""
+    def step(self, *args: Any, **named: Any) -> float | None:  # type: ignore[override]
+        """Collective. Update the rows that any rank has looked up since `zero_grad()`.
+
+        As in torch, the one optional argument is a `closure` that returns the loss.
+        """
         observed = (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or len(_global_optimizer_pre_hooks) > len(stock_hooks)
+            or len(_global_optimizer_pre_hooks) > len(guards.stock_hooks)
             or _global_optimizer_post_hooks
             or torch.autograd._profiler_enabled()
         )
-        return self._observed_step(closure) if observed else self._step(closure)
+        return (self._observed_step if observed else self._step)(*args, **named)
 
     # Torch's wrapper, which runs hooks and opens a profiler range, is a tenth of a small step.
     step.hooked = True  # type: ignore[attr-defined]
 
-    def _step(self, closure: Callable[[], float] | None) -> float | None:
+    def _step(self, closure: Callable[[], float] | None = None) -> float | None:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -82,8 +89,6 @@ class TableOptimizer(torch.optim.Optimizer):
         # Torch's own spends longer on a profiler range than a small step takes.
         for group in self.param_groups:
             for parameter in group["params"]:
-                if table := table_of(parameter):
-                    compact.recycle(table)
                 parameter.grad = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -117,6 +122,7 @@ class TableOptimizer(torch.optim.Optimizer):
         key = ShardedTable.changes, *[id(p) for p in group["params"] if p.grad is not None]
         known = self._bundles.get(key)
         if known is None:
+            guards.check_optimizer(self)
             tables = [table for table in _tables(group) if table.parameter.grad is not None]
             self._bundles = {k: v for k, v in self._bundles.items() if k[0] == key[0]}
             if len(self._bundles) > 2 * len(self.param_groups) + 16:
@@ -189,7 +195,7 @@ def _tables(group: dict[str, Any]) -> list[ShardedTable]:
 
 
 def _check_options(group: dict[str, Any]) -> None:
-    for name in ("momentum", "nesterov", "dampening", "lr_decay", "maximize", "amsgrad"):
+    for name in _STOCK_OPTIONS:
         if group.get(name):
             raise ValueError(f"shardemb's optimizers don't support {name}")
     for name in ("lr", "eps", "weight_decay"):
