@@ -20,8 +20,8 @@ SHARDEMB_INLINE void for_each_run(const Tile& tile, int64_t first, int64_t last,
 }
 
 SHARDEMB_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
-  // For a short row, the call to memcpy would cost more than the copy.
-  if (bytes > 1024 || bytes < kVectorBytes) {
+  // For a short row, memcpy's call and start-up would cost more than the copy.
+  if (bytes > 16384 || bytes < kVectorBytes) {
     memmove(to, from, bytes);
     return;
   }
@@ -165,7 +165,7 @@ void copy_short_rows(const Tile tile, int64_t first, int64_t last, bool streamed
 }
 
 bool has_short_rows(const Tile& tile) {
-  return tile.from && tile.terms == 1 && tile.from_type == tile.to_type && !tile.index &&
+  return tile.rows > 1 && tile.from && tile.terms == 1 && tile.from_type == tile.to_type && !tile.index &&
          tile.from_column_stride == 1 && tile.to_column_stride == 1 &&
          tile.columns * size_of(tile.to_type) < kStreamedRunBytes;
 }
