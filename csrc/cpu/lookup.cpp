@@ -78,7 +78,7 @@ void sum_bags(const LookupJob& job, const Block<T>& block) {
   using S = Sum<T>;
   constexpr int kLanes = Vec<S>::kLanes, kLines = (Vectors * kLanes * sizeof(T) + 63) / 64;
   const int tail = block.width - (Vectors - 1) * kLanes;
-  const int64_t last_byte = block.width * sizeof(T) - 1, stride = job.out.stride;
+  const int64_t last_byte = reach_of<T>(block.width) * sizeof(T) - 1, stride = job.out.stride;
   const bool ragged = (reinterpret_cast<uintptr_t>(job.shard.values) | block.column * sizeof(T) |
                        job.shard.width * sizeof(T)) %
                       64;

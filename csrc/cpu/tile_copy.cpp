@@ -165,8 +165,8 @@ void copy_short_rows(const Tile tile, int64_t first, int64_t last, bool streamed
 }
 
 bool has_short_rows(const Tile& tile) {
-  return tile.rows > 1 && tile.from && tile.terms == 1 && tile.from_type == tile.to_type && !tile.index &&
-         tile.from_column_stride == 1 && tile.to_column_stride == 1 &&
+  return tile.rows > 1 && tile.from && tile.terms == 1 && tile.from_type == tile.to_type &&
+         !tile.index && tile.from_column_stride == 1 && tile.to_column_stride == 1 &&
          tile.columns * size_of(tile.to_type) < kStreamedRunBytes;
 }
 

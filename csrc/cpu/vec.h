@@ -217,14 +217,22 @@ SHARDEMB_INLINE void prefetch(const void* from, int64_t bytes) {
   } while ((line += 64) < first + bytes);
 }
 
+// How many values the loads of a row reach over, counting the lanes that are masked off.
+template <class T>
+SHARDEMB_INLINE int64_t reach_of(int64_t width) {
+  constexpr int64_t kLanes = Vec<Sum<T>>::kLanes;
+  const int64_t tail = width & (kLanes - 1), unit = tail <= 4 ? 4 : tail <= 8 ? 8 : kLanes;
+  return kLanes > 8 ? (width + unit - 1) & -unit : width;
+}
+
 // A row of `width` values that fills `Vectors` registers, as in for_each_vector.
 template <int Vectors, class T>
 SHARDEMB_INLINE void prefetch_values(const T* from, int64_t width) {
-  if constexpr (Vectors == 0) return prefetch(from, width * sizeof(T));
+  if constexpr (Vectors == 0) return prefetch(from, reach_of<T>(width) * sizeof(T));
   constexpr int kLines = (Vectors * Vec<Sum<T>>::kLanes * sizeof(T) + 63) / 64;
 #pragma GCC unroll 8
   for (int line = 0; line < kLines; ++line) prefetch_line(from + line * (64 / sizeof(T)));
-  if (width * sizeof(T) % 64) prefetch_line(from + width - 1);
+  if (width * sizeof(T) % 64) prefetch_line(from + reach_of<T>(width) - 1);
 }
 
 // How many rows ahead to prefetch, so that about as many lines are in flight at any width.
