@@ -182,8 +182,10 @@ def race(
             player.load(batches, output_gradient)
         if number == 0:
             results = [_result(player, gradient, batches[0]) for player in players.values()]
+            # Torch's SGD rounds a hot row once for each of its ids.
+            tolerance = 1e-3 * max(1.0, results[0].abs().max().item())
             for theirs in results[1:]:
-                torch.testing.assert_close(results[0], theirs, rtol=1e-3, atol=1e-3)
+                torch.testing.assert_close(results[0], theirs, rtol=0, atol=tolerance)
         calls = {who: p.step if gradient else p.forward for who, p in players.items()}
         moved = workload.row_bytes + workload.output_bytes
         with torch.set_grad_enabled(gradient is not None):
