@@ -182,10 +182,8 @@ def race(
             player.load(batches, output_gradient)
         if number == 0:
             results = [_result(player, gradient, batches[0]) for player in players.values()]
-            # Torch's SGD rounds a hot row once for each of its ids.
-            tolerance = 1e-3 * max(1.0, results[0].abs().max().item())
             for theirs in results[1:]:
-                torch.testing.assert_close(results[0], theirs, rtol=0, atol=tolerance)
+                torch.testing.assert_close(results[0], theirs, rtol=1e-3, atol=1e-3)
         calls = {who: p.step if gradient else p.forward for who, p in players.items()}
         moved = workload.row_bytes + workload.output_bytes
         with torch.set_grad_enabled(gradient is not None):
@@ -216,7 +214,15 @@ def _result(player: Any, gradient: str | None, ids: Sequence[torch.Tensor]) -> t
         player.module.zero_grad()
         return result
     before = rows(player.weights)
-    player.step(0)
+    if isinstance(player, Torch):
+        # Its SGD would round a hot row once for each id. Only this check sums them first.
+        player.backward(0)
+        for parameter in player.parameters:
+            parameter.grad = parameter.grad.coalesce()
+        player.optimizer.step()
+        player.optimizer.zero_grad()
+    else:
+        player.step(0)
     change = torch.cat(rows(player.weights)) - torch.cat(before)
     for table, own, old in zip(player.weights, ids, before, strict=True):
         table[own] = old
