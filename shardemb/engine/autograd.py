@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +16,6 @@ from shardemb.ops import memory
 Gradients = Sequence[torch.Tensor | None]
 # How to keep a gradient past backward, since its owner may write to it again; None if none is kept.
 Keep = Callable[[torch.Tensor], torch.Tensor] | None
-_optimizers = operator.attrgetter("optimizers")
 
 
 class Call(ABC):
@@ -70,7 +68,7 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         refuse_double_backward()
         call: Call = ctx.call
-        keep = memory.snapshot if any(map(_optimizers, call.tables)) else None
+        keep = memory.snapshot if any(table.optimizers for table in call.tables) else None
         inputs, contributions = call.backward(ctx.saved_tensors, gradients, keep)
         return None, *deliver(ctx, call.tables, contributions), *inputs
 

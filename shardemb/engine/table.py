@@ -44,7 +44,7 @@ class ShardedTable:
         digest = hashlib.sha256(f"{seed}/{spec.name}".encode(errors="surrogatepass")).digest()
         self.seed = int.from_bytes(digest[:8], "little", signed=True)
         # shardemb's optimizers that hold the table. While there are any, its gradient is compact.
-        self.optimizers: set[weakref.ref[Any]] = set()
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         # Each module that holds the table, and its name for the Parameter.
         self.modules: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.version = 0  # advances whenever what was derived from the table must be made again
@@ -67,9 +67,6 @@ class ShardedTable:
         for module, name in self.modules.items():
             module._parameters[name] = parameter
         self._changed()
-
-    def held_by(self, optimizer: Any) -> None:
-        self.optimizers.add(weakref.ref(optimizer, self.optimizers.discard))
 
     def advance_version(self) -> None:
         self.version += 1
@@ -101,7 +98,7 @@ class ShardedTable:
         return vars(self) | dict.fromkeys(("optimizers", "modules"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, optimizers=set(), modules=weakref.WeakKeyDictionary())
+        vars(self).update(state, optimizers=weakref.WeakSet(), modules=weakref.WeakKeyDictionary())
         self.bind(self.parameter)
 
 

@@ -80,12 +80,12 @@ def parallelize(
         else:
             scatter(table, weight)
         table.parameter.requires_grad_(weight.requires_grad)
+        guards.supersede(weight, table)
 
     replacements: dict[nn.Module, Any] = {}
     for path, module in stock.items():
         if module not in replacements:
             replacements[module] = _replacement(module, specs[path], tables[id(module.weight)])
-            guards.supersede(module.weight, tables[id(module.weight)])
         if not path:
             return replacements[module]
         parent, _, name = path.rpartition(".")

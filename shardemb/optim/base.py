@@ -42,7 +42,7 @@ class TableOptimizer(torch.optim.Optimizer):
         tables = _tables(group)
         self.param_groups.append(group)
         for table in tables:
-            table.held_by(self)
+            table.optimizers.add(self)
             if table.parameter.requires_grad:
                 self._prepare_state(table)
 
@@ -68,14 +68,12 @@ class TableOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        work, vetoes = [], []
-        for group in self.param_groups:
-            for bundle in self._bundles_with_gradients(group):
-                record = bundle.gradient()
-                work.append((group, bundle, record))
-                if record.veto is not None:
-                    vetoes.append(record.veto)
-        veto = records.any_veto(vetoes)
+        work = [
+            (group, bundle, bundle.gradient())
+            for group in self.param_groups
+            for bundle in self._bundles_with_gradients(group)
+        ]
+        veto = records.any_veto([record.veto for *_, record in work if record.veto is not None])
         with stage("shardemb.update"):
             for group, bundle, record in work:
                 self._update(group, bundle, record, veto)
@@ -116,7 +114,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._bundles = {}
         for group in self.param_groups:
             for table in filter(None, map(table_of, group["params"])):
-                table.held_by(self)
+                table.optimizers.add(self)
 
     def _bundles_with_gradients(self, group: dict[str, Any]) -> Sequence[Bundle]:
         key = ShardedTable.changes, *[id(p) for p in group["params"] if p.grad is not None]

@@ -13,6 +13,7 @@ from shardemb.layout.grid import block_counts, cells
 from shardemb.layout.plan import Plan
 from shardemb.layout.planner import plan_tables
 from shardemb.layout.table import Table
+from shardemb.nn import stock
 from shardemb.nn.convert import describe_stock
 from shardemb.nn.module import sharded_modules
 from shardemb.state.names import distinct_tables, group_of
@@ -73,9 +74,8 @@ def make_plan(
 def _stock_tables(model: nn.Module) -> list[Table]:
     """As `parallelize` names them: a weight by the first module that holds it."""
     tables: dict[int, Table] = {}
-    for path, module in model.named_modules():
-        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-            tables.setdefault(id(module.weight), describe_stock(path, module))
+    for path, module in stock.find(model, ignore=()).items():
+        tables.setdefault(id(module.weight), describe_stock(path, module))
     if not tables:
         raise ValueError(f"{type(model).__name__} has no embedding tables to plan")
     return list(tables.values())

@@ -147,10 +147,7 @@ def _holders(
     by_parameter = {id(table.parameter): table for table in tables}
 
     def others() -> list[Optimizer]:
-        known = {
-            *states.stateful,
-            *filter(None, (o() for table in by_parameter.values() for o in list(table.optimizers))),
-        }
+        known = {*states.stateful, *(o for t in by_parameter.values() for o in t.optimizers)}
         return [
             optimizer
             for optimizer in known - {*given}
