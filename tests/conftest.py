@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ from shardemb import _C
 
 # Inductor's vector code for the dense layers is not under test, and takes most of its compile time.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+# A graph from an earlier run's cache comes with further guards, which would count as recompiles.
+_compiler_cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compiler_cache.name
 
 
 def pytest_configure(config):
