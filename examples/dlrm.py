@@ -24,7 +24,7 @@ from report import (
     largest_difference,
     print_keys,
     print_layout,
-    print_overlap,
+    print_waits,
     progress,
     weights_digest,
 )
@@ -190,7 +190,7 @@ def compare(args: argparse.Namespace, data: Data, world: World) -> None:
 
 
 def profile(args: argparse.Namespace, data: Data, world: World) -> None:
-    """Trace the first steps again, and say how much of each gradient exchange was hidden."""
+    """Trace the first steps again, and say how long they waited for the other ranks."""
     model, wrapped, optimizers = build(args, data, world)
     batches = prefetched(islice(data.batches(world), PROFILED_STEPS + 2), model)
     for batch in islice(batches, 2):  # DDP regroups its buckets in these
@@ -200,7 +200,7 @@ def profile(args: argparse.Namespace, data: Data, world: World) -> None:
             step(wrapped, optimizers, batch, world)
     if world.rank == 0:
         profiler.export_chrome_trace(str(args.profile))
-    print_overlap(profiler.events(), world)
+    print_waits(profiler.events(), PROFILED_STEPS, world)
 
 
 def main(args: argparse.Namespace, world: World) -> None:

@@ -1,10 +1,9 @@
 """What the examples print."""
 
 import hashlib
-import statistics
 import sys
 import warnings
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -67,20 +66,14 @@ def largest_difference(state: Mapping[str, torch.Tensor], unsharded: nn.Module) 
     return torch.stack(largest).max().item()
 
 
-def print_overlap(events: Iterable[Any], world: World) -> None:
-    """From a profile of whole steps: what the host did while the tables' gradients travelled."""
-    ranges: dict[str, list[Any]] = defaultdict(list)
+def print_waits(events: Iterable[Any], steps: int, world: World) -> None:
+    """From a profile of whole steps: how long the host waited for the other ranks."""
+    spent = Counter[str]()
     for event in events:
         if event.device_type == torch.autograd.DeviceType.CPU:
-            ranges[event.name].append(event.time_range)
-    sends, waits = ranges["shardemb.send_gradients"], ranges["shardemb.wait_for_gradients"]
-    if world.size == 1 or not waits:
-        world.print("No gradients travelled")
-        return
-    between = [(send.end, wait.start) for send, wait in zip(sends, waits, strict=True)]
-    products = sum(begin <= mm.start < end for begin, end in between for mm in ranges["aten::mm"])
-    beside = statistics.median(end - begin for begin, end in between) / 1000
-    waited = statistics.median(wait.elapsed_us() for wait in waits) / 1000
-    world.print(f"Dense backward beside the gradient exchange: {beside:.2f} ms")
-    world.print(f"  Matrix products in that time: {products / len(waits):.0f}")
-    world.print(f"  Wait for the gradients after it: {waited:.2f} ms")
+            spent[event.name] += event.time_range.elapsed_us()
+    phases = {"ids": "wait_for_ids", "rows": "assemble", "gradients": "wait_for_gradients"}
+    for what, phase in phases.items():
+        world.print(
+            f"Wait for the {what}, in ms per step: {spent[f'shardemb.{phase}'] / steps / 1000:.3f}"
+        )

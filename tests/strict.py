@@ -15,6 +15,7 @@ NCCL_DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
 POISON = 0x7F
+_count_of = dist.ProcessGroup._get_sequence_number_for_group  # the simulated device hides it
 
 
 class Violation(AssertionError):
@@ -139,9 +140,9 @@ def _key(group):
 
 
 def _counts():
-    """How many collectives this rank has made in each of its groups."""
-    groups = dist.distributed_c10d._world.pg_map
-    return {_key(group): group._get_sequence_number_for_group() for group in groups}
+    """How many collectives this rank has made in each group. Only gloo is sure to count them."""
+    groups = dist.distributed_c10d._world.pg_map.items()
+    return {_key(group): _count_of(group) for group, (backend, _) in groups if backend == "gloo"}
 
 
 def compare_logs(logs):

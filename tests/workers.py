@@ -2,6 +2,7 @@
 
 import atexit
 import datetime
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -120,6 +121,7 @@ def _serve(rank, connection):
             nccl = job[2] == "cuda" and _transport(size) == "nccl"
             if store != joined:
                 if dist.is_initialized():
+                    gc.collect()  # NCCL would wait for the CUDA graphs of earlier tests
                     dist.destroy_process_group()
                 if job[2] == "cuda":
                     _choose_gpu(rank)

@@ -13,11 +13,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
-from shardemb.runtime import private
+from shardemb.runtime import private, streams
 
 # The numbers of some of an engine's tables, rising, or None for all.
 Reach = tuple[int, ...] | None
+
+_STREAM = "shardemb_stream"  # in the metadata of an accumulator that a capture has made
 
 
 def reach_of(tables: Iterable[int], count: int) -> Reach:
@@ -39,10 +42,30 @@ def new_anchor(
         for parameter in frozen:
             parameter.requires_grad_(True)
         try:
+            # A Parameter holds its accumulator weakly, so this list does until the anchor is made.
+            _accumulators = [_within_capture(p) for p in reached if streams.is_capturing(device)]
             return _Deliver.apply(engine, reach, *reached)
         finally:
             for parameter in frozen:
                 parameter.requires_grad_(False)
+
+
+def _within_capture(parameter: torch.Tensor) -> torch.autograd.graph.Node:
+    """A Parameter's gradient accumulator, made anew unless it is from the running graph capture.
+
+    An accumulator keeps the stream on which it was made, for as long as an old loss holds it. At
+    its end backward waits for that stream, which a capture can do only for one of its own.
+    """
+    known = get_gradient_edge(parameter).node.metadata.get(_STREAM)
+    if known is None or not streams.is_captured(known):
+        values = parameter.data
+        # Torch makes another accumulator after a cast.
+        other = torch.float32 if values.dtype == torch.float64 else torch.float64
+        parameter.data = values.new_empty(0, dtype=other)
+        parameter.data = values
+    accumulator = get_gradient_edge(parameter).node
+    accumulator.metadata.setdefault(_STREAM, streams.current(parameter.device))
+    return accumulator
 
 
 class _Deliver(torch.autograd.Function):

@@ -11,7 +11,7 @@ import torch
 from shardemb.engine.anchor import Reach
 from shardemb.engine.engine import Engine
 from shardemb.engine.gradient import TableGradients
-from shardemb.runtime import memory, overlap, private
+from shardemb.runtime import memory, private
 
 Gradients = Sequence[torch.Tensor | None]
 # How to keep a gradient past backward, since its owner may write to it again; None if none is kept.
@@ -64,7 +64,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs, saved = call.forward()
-        ctx.call, ctx.done = call, (None, ())
+        ctx.call = call
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if constant := call.constant_outputs():
@@ -73,47 +73,12 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        done_in, for_inputs = ctx.done
-        if done_in is None or done_in != overlap.backward_pass():
-            for_inputs = _backward(ctx, gradients)
-        ctx.done = None, ()
+        refuse_double_backward()
+        call: Call = ctx.call
+        keep = memory.snapshot if call.engine.keeps_gradients() else None
+        for_inputs, for_tables = call.backward(ctx.saved_tensors, gradients, keep)
+        call.engine.leave(call.trained, for_tables)
         return None, None, *for_inputs
-
-
-def _backward(node: Any, gradients: Gradients) -> Gradients:
-    refuse_double_backward()
-    call: Call = node.call
-    keep = memory.snapshot if call.engine.keeps_gradients() else None
-    for_inputs, for_tables = call.backward(node.saved_tensors, gradients, keep)
-    call.engine.arrived.current().append((call.trained, for_tables))
-    return for_inputs
-
-
-def read_late(outputs: Sequence[torch.Tensor], made: overlap.Mark) -> Sequence[torch.Tensor]:
-    """A call's outputs, first read now. Its backward will start before that of the layers since."""
-    node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
-    if node is None or not made.only_computed_since():
-        return outputs
-    with torch.inference_mode(False), torch.enable_grad():
-        return _Read.apply(node, *outputs)
-
-
-class _Read(torch.autograd.Function):
-    """Autograd runs the newest ready node first, and this one is newer than the call's."""
-
-    @staticmethod
-    def forward(ctx: Any, node: Any, *outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.node = node
-        ctx.set_materialize_grads(False)
-        read = tuple(output.detach() for output in outputs)
-        ctx.mark_non_differentiable(*[read[number] for number in node.call.constant_outputs()])
-        return read
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        if overlap.no_bucket_is_due():
-            ctx.node.done = overlap.backward_pass(), _backward(ctx.node, gradients)
-        return None, *gradients
 
 
 _apply = private.direct_apply(_Eager)

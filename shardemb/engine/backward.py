@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from shardemb._C import wire
-from shardemb.engine import status
 from shardemb.engine.gradient import SparseGradient, TableGradient, TableGradients
 from shardemb.engine.reduce import GradientSum
 from shardemb.engine.request import Request
 from shardemb.engine.route import Route
 from shardemb.engine.wire import Exchange, Headers
-from shardemb.runtime import ops, tracing
+from shardemb.runtime import ops, streams, tracing
 from shardemb.runtime.group import Transfer
 from shardemb.runtime.profiling import phase
 
@@ -154,7 +153,7 @@ def _tables_in_any_loss(
         return own
     # A graph's replays do on every rank what its warm-up did.
     key, known = tuple(used), route.first.used if route.first else {}
-    if key not in known or not status.is_capturing(received.device):
+    if key not in known or not streams.is_capturing(received.device):
         flags = torch.empty(len(used), dtype=torch.int64, device=received.device)
         ops.find_used(*staged, incoming, received, flags)
         known[key] = flags.tolist()

@@ -161,7 +161,7 @@ def _run_backward(
         raise RuntimeError("a table that backward needs was changed in place after forward")
     # A gradient that is kept must be copied, since Inductor reuses its buffer.
     for_inputs, for_tables = running.call.backward(running.saved, gradients, memory.copy)
-    running.call.engine.arrived.current().append((running.call.reach, for_tables))
+    running.call.engine.leave(running.call.reach, for_tables)
     results = [tensor.new_zeros(tensor.shape) for tensor in like]
     for result, gradient in zip(results[1:], for_inputs, strict=False):
         if gradient is not None:

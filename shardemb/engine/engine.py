@@ -12,11 +12,11 @@ import torch
 
 from shardemb.engine import delivery
 from shardemb.engine.anchor import Reach, new_anchor
-from shardemb.engine.gradient import TableGradient, TableGradients
+from shardemb.engine.gradient import TableGradient, TableGradients, tensors_of
 from shardemb.engine.pending import PendingGradients
 from shardemb.engine.shards import Shards
 from shardemb.engine.table import ShardedTable
-from shardemb.runtime import overlap, private, tracing
+from shardemb.runtime import private, streams, tracing
 from shardemb.runtime.group import Group
 
 _MOST_ANCHORS = 256
@@ -27,13 +27,14 @@ class Engine:
     """A table belongs to one engine, so modules that share a table share that too."""
 
     group: Group
+    device: torch.device  # of the tables, when their shards were last described
     pending: PendingGradients
     noise: torch.Tensor  # for each table: the seed of its rounding noise, and its updates so far
 
     def __init__(self, tables: Sequence[ShardedTable]) -> None:
         self.tables: list[ShardedTable] = []
-        # What each call's backward has left, and for which anchor.
-        self.arrived: tracing.PerBackward[tuple[Reach, TableGradients]] = tracing.PerBackward()
+        # What each call's backward has left, for which anchor, and on which stream.
+        self._left = tracing.PerBackward[tuple[Reach, TableGradients, streams.Stream]]()
         self.unfinished: Callable[[], None] | None = None  # a lookup whose rows are on their way
         self.prefetched = 0
         self._shards: Shards | None = None
@@ -66,7 +67,8 @@ class Engine:
                 shards = Shards(self.tables)
                 noise = [(table.seed, table.updates) for table in self.tables]
                 self.noise = torch.tensor(noise, device=shards.device)
-                self.pending, self._shards = PendingGradients(shards), shards
+                self.device, self.pending = shards.device, PendingGradients(shards)
+                self._shards = shards
             return self._shards
 
     def is_current(self, shards: Shards | None = None) -> bool:
@@ -99,37 +101,46 @@ class Engine:
         """Collective, if any fused calls wait. Call this before a table is changed."""
 
     def finish_lookup(self) -> None:
-        """Complete the last lookup, if its caller has not yet looked at the result."""
-        finish, self.unfinished = self.unfinished, None
-        if finish is not None:
+        """Complete the last lookup, if its caller has not yet looked at the result.
+
+        One from before a graph capture is left until that has ended, or replays would repeat it.
+        """
+        finish = self.unfinished
+        if finish is not None and not streams.is_capturing(self.device):
+            self.unfinished = None
             finish()
 
     def anchor(self, reach: Reach) -> torch.Tensor:
         """The one tensor through which autograd reaches these tables' Parameters."""
-        # Autograd's nodes keep the CUDA stream on which they were made, and a graph capture can't
-        # use any stream but its own.
-        like = self.tables[0].parameter
-        stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
+        # Autograd runs a node on the stream on which it was made, so each stream needs its own.
+        device = self.tables[0].parameter.device
+        where = streams.current(device), streams.is_capturing(device)
         known = self._anchors.get(reach)
-        if known is None or known[1] != stream:
+        if known is None or known[1] != where:
             if known is not None or len(self._anchors) >= _MOST_ANCHORS:
                 known, self._anchors = None, {}
             parameters = [table.parameter for table in self.tables]
-            known = self._anchors[reach] = new_anchor(weakref.ref(self), parameters, reach), stream
+            known = self._anchors[reach] = new_anchor(weakref.ref(self), parameters, reach), where
         return known[0]
+
+    def leave(self, reach: Reach, gradients: TableGradients) -> None:
+        """In a call's backward: keep its gradients for the backward of its anchor."""
+        self._left.current().append((reach, gradients, streams.current(self.device)))
 
     def deliver(
         self, reach: Reach, accumulates: delivery.Accumulates | None
     ) -> dict[int, torch.Tensor]:
         """In an anchor's backward: what autograd gets, by table."""
         found: list[TableGradient] = []
-        if self.group.size > 1:
-            overlap.start_last_buckets()
-        for reached, gradients in self.arrived.take():
-            if reached == reach:
-                found += gradients() if callable(gradients) else gradients
-            else:
-                self.arrived.current().append((reached, gradients))
+        for reached, gradients, stream in self._left.take():
+            if reached != reach:
+                self._left.current().append((reached, gradients, stream))
+                continue
+            if callable(gradients):
+                with streams.on(stream):
+                    gradients = gradients()
+            streams.take_over(stream, tensors_of(gradients))
+            found += gradients
         shards = self._shards
         if not found or shards is None:
             return {}

@@ -18,10 +18,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardemb.engine import delivery, status
+from shardemb.engine import delivery
 from shardemb.engine.anchor import Reach
 from shardemb.engine.engine import Engine, by_engine
-from shardemb.engine.gradient import TableGradients
 from shardemb.engine.lookup import Lookup
 from shardemb.engine.request import Request
 from shardemb.engine.route import Counts, Routes
@@ -29,7 +28,7 @@ from shardemb.engine.shards import Shards
 from shardemb.engine.source import Feature, Sources
 from shardemb.engine.table import ShardedTable, table_of
 from shardemb.layout.table import Table
-from shardemb.runtime import memory, private, tracing
+from shardemb.runtime import memory, private, streams, tracing
 from shardemb.runtime.deferred import Slot
 
 # A loop that reads no result would otherwise collect calls without end.
@@ -141,7 +140,7 @@ class Fusion(Engine):
             by_lookup.setdefault(lookup, {})[place] = gradient
         # Autograd's order depends on how a rank's loss uses the results, and this one doesn't.
         for lookup in sorted(by_lookup, key=lambda lookup: -lookup.number):
-            self.arrived.current().append((None, lookup.backward(by_lookup.pop(lookup))))
+            lookup.backward(by_lookup.pop(lookup))
         return super().deliver(reach, accumulates)
 
 
@@ -150,7 +149,6 @@ class FusedLookup:
 
     _lookup: Lookup
     _failure: tuple[type[Exception], tuple[Any, ...]] | None = None
-    _ready: torch.cuda.Event | None = None
 
     def __init__(self, fusion: Fusion, number: int) -> None:
         self.fusion, self.number = fusion, number
@@ -159,11 +157,11 @@ class FusedLookup:
         self._derived: list[Slot] = []  # those of their views and casts
         self._steps: list[Callable[[], None]] = []
         self._device = device = fusion.tables[0].parameter.device
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._is_captured = status.is_capturing(device)
+        self._stream = streams.current(device)
+        self._is_captured = streams.is_capturing(device)
 
     def admits(self, call: Waiting) -> bool:
-        if self._stream is not None and torch.cuda.current_stream(self._device) != self._stream:
+        if streams.current(self._device) != self._stream:
             return False
         # An earlier call must not see the rows that a later one scales down to its max_norm.
         if call.table.renormed and any(
@@ -196,39 +194,34 @@ class FusedLookup:
         if self._failure is not None:
             kind, arguments = self._failure
             raise kind(*arguments)
-        if self._ready is not None:
-            stream = torch.cuda.current_stream(self._device)
-            if stream != self._stream and not status.is_capturing(self._device):
-                stream.wait_event(self._ready)
+        streams.take_over(self._stream)
 
     def send(self) -> None:
         """Collective. Look all the calls up, and fill their slots."""
         calls, slots, derived, steps = self.calls, self._slots, self._derived, self._steps
         self.calls, self._slots, self._derived, self._steps = [], [], [], []
         self._failure = RuntimeError, ("the lookup that this result comes from was interrupted",)
-        stream = self._stream
         try:
-            if status.is_capturing(self._device) != self._is_captured:
+            if streams.is_capturing(self._device) != self._is_captured:
                 raise RuntimeError(
                     "a fused lookup was made on one side of a CUDA graph's capture, but its result "
                     "is first needed on the other. Use it before the capture begins or ends."
                 )
-            on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
-            with torch.inference_mode(False), torch.no_grad(), on_stream:
+            with torch.inference_mode(False), torch.no_grad(), streams.on(self._stream):
                 with private.no_overrides():
                     found = self._look_up(calls)
                 for slot, rows in zip(slots, found, strict=True):
                     slot.values = rows
                 for step in steps:
                     step()
-                if stream is not None and not self._is_captured:
-                    self._ready = stream.record_event()
         except Exception as error:
             # Not the error itself, whose traceback would keep the batch alive.
             self._failure = type(error), error.args
             raise
         self._failure = None
-        for slot in (*slots, *derived) if self._ready is None else ():
+        streams.take_over(self._stream)
+        # On a GPU each reader must still be ordered after this stream.
+        for slot in (*slots, *derived) if self._stream is None else ():
             slot.supplier = None
 
     def _look_up(self, calls: Sequence[Waiting]) -> list[torch.Tensor]:
@@ -247,12 +240,13 @@ class FusedLookup:
             fusion.samples[call.table] += shape[0] if len(shape) > 1 else 1
         return outputs
 
-    def backward(self, gradients: dict[int, torch.Tensor | None]) -> TableGradients:
-        """Collective. The tables' gradients, from those of some calls' rows, by place."""
+    def backward(self, gradients: dict[int, torch.Tensor | None]) -> None:
+        """Collective. Leave the tables' gradients, from those of some calls' rows, by place."""
         self.wait()
         keep = memory.snapshot if self.fusion.keeps_gradients() else None
         given = [gradients.get(place) for place in range(self._count)]
-        return self._lookup.backward(self._saved, given, keep)[1]
+        with streams.on(self._stream):
+            self.fusion.leave(None, self._lookup.backward(self._saved, given, keep)[1])
 
 
 def send_waiting_on(parameters: Iterable[torch.Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,6 +40,14 @@ class DenseGradient(NamedTuple):
 TableGradient = SparseGradient | DenseGradient
 # The gradients of one call, or while they are on their way a collective that waits for them.
 TableGradients = list[TableGradient] | Callable[[], list[TableGradient]]
+
+
+def tensors_of(gradients: Iterable[TableGradient]) -> Iterator[torch.Tensor | None]:
+    for gradient in gradients:
+        if isinstance(gradient, DenseGradient):
+            yield gradient.values
+        else:
+            yield from (gradient.jobs, gradient.skip, *gradient.kept)
 
 
 def any_of(flags: Sequence[torch.Tensor | None]) -> torch.Tensor | None:

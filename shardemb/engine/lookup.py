@@ -19,7 +19,7 @@ from shardemb.engine.reduce import GradientSum
 from shardemb.engine.request import Request
 from shardemb.engine.status import HostCopy
 from shardemb.engine.wire import Exchange, have_same_tag
-from shardemb.runtime import memory, ops, private
+from shardemb.runtime import memory, ops, private, streams
 from shardemb.runtime.profiling import phase
 
 
@@ -29,7 +29,9 @@ class Lookup(Call):
     _skip: torch.Tensor | None = None  # only where errors are raised late
     # Compiled code gives zeros for the gradients that eager mode leaves out.
     zeros_mean_unused = False
+    # If the rows were left on their way: the engine's way to finish, and the lookup's stream.
     _finish: weakref.ref[Callable[[], None]] | None = None
+    _stream: streams.Stream = None
 
     def __init__(self, engine: Engine, request: Request, training: bool = True) -> None:
         """Unless it is for `training`, keys that are not stored read as zeros."""
@@ -101,7 +103,13 @@ class Lookup(Call):
 
     def wait(self) -> None:
         if self._finish is not None and self._finish() is not None:
+            if streams.is_capturing(self.route.shards.device):
+                raise RuntimeError(
+                    "a lookup was made before a CUDA graph's capture, but its result is first read "
+                    "inside. Read it before the capture begins, or capture the lookup too."
+                )
             self.engine.finish_lookup()
+        streams.take_over(self._stream)
 
     def backward(
         self, saved: Sequence[Any], gradients: Gradients, keep: Keep
@@ -232,8 +240,16 @@ class Lookup(Call):
             if skip is not None:
                 request.note_status()
 
-        if shards.group.size == 1:
+        # A capture may end before the result is read, and must have waited for the rows by then.
+        if shards.group.size == 1 or streams.is_capturing(shards.device):
             assemble()
-        else:
-            self.engine.unfinished, self._finish = assemble, weakref.ref(assemble)
+            return outputs
+
+        def finish() -> None:
+            with streams.on(stream):
+                assemble()
+            streams.take_over(stream)
+
+        self._stream = stream = streams.current(shards.device)
+        self.engine.unfinished, self._finish = finish, weakref.ref(finish)
         return outputs

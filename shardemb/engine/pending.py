@@ -17,7 +17,7 @@ import torch
 from shardemb.engine.gradient import SparseGradient, as_sparse
 from shardemb.engine.reduce import GradientSum
 from shardemb.engine.shards import Shards
-from shardemb.runtime import private
+from shardemb.runtime import private, streams
 
 aten = torch.ops.aten
 
@@ -25,6 +25,11 @@ aten = torch.ops.aten
 # and half of the merged one. So accumulation takes memory in proportion to the touched rows, and
 # each row is merged only a few times.
 _FEWEST_MERGED, _LEAST_MERGED_BYTES = 8, 16 << 20
+
+_ACROSS_CAPTURE = (
+    "a table's gradient from outside a CUDA graph can't be added to one from inside, or stepped "
+    "there. Call zero_grad() before the capture, and before a backward that follows a replay."
+)
 
 _grad_of = operator.attrgetter("grad")
 
@@ -75,18 +80,29 @@ class PendingGradients:
         self._markers = [self._new_marker(table) for table in range(len(shards.tables))]
         self._own_references = sys.getrefcount(self._markers[0])
         self._marked = [False] * len(self._markers)  # whose `.grad` was the marker when last seen
+        self._stream: streams.Stream = None  # the last to work on `total`
+        # If `total` is from a graph capture: a factor of 1 for each table, which replays restore.
+        self._replayed_ones: torch.Tensor | None = None
         self._selections: dict[tuple[int, ...], torch.Tensor] = {}
 
     def add(self, gradients: Sequence[SparseGradient], tables: Sequence[int]) -> None:
         """Collective. `tables` are all that the gradients are for."""
         with self._lock:
-            self._mark(tables, self._follow())
+            grads, device = self._follow(), self._shards.device
+            captures = streams.is_capturing(device)
+            if self.total.gradients and captures != (self._replayed_ones is not None):
+                raise RuntimeError(_ACROSS_CAPTURE)
+            self._take_over()
+            if captures and not self.total.gradients:
+                self._replayed_ones = torch.ones(len(grads), dtype=torch.float64, device=device)
+            self._mark(tables, grads)
             self._append(gradients)
 
     def collect(self, tables: list[int]) -> list[int]:
         """Bring `total` up to date, with any ordinary `.grad`. Returns the tables that have one."""
         with self._lock:
             grads = self._follow()
+            self._take_over()
             if not all(self._marked):
                 tables = [table for table in tables if grads[table] is not None]
                 self._mark(tables, grads)
@@ -112,12 +128,17 @@ class PendingGradients:
             factors = factor.to(device, torch.float64).expand(count)
             if len(tables) < count:
                 factors = torch.where(self._selection(tables), factors, 1.0)
-            total.factors = factors.clone() if total.factors is None else total.factors * factors
+            before = total.factors
+            if self._replayed_ones is None or streams.is_capturing(device):
+                total.factors = factors.clone() if before is None else before * factors
+            else:  # in place, so that the next replay undoes it
+                total.factors = (self._replayed_ones if before is None else before).mul_(factors)
 
     def make_ordinary(self) -> None:
         """Turn each compact `.grad` into a COO one, which torch can move and cast."""
         with self._lock:
             self._follow()
+            self._take_over()
             shards = self._shards
             for table in shards.keyed:
                 if self._marked[table] and not self.has_values(table):
@@ -130,6 +151,23 @@ class PendingGradients:
                     parameter = shards.parameters[table]
                     parameter.grad = gradient.to(parameter.device, parameter.dtype)
             self._follow()
+
+    def _take_over(self) -> None:
+        """Prepare `total` for the current stream.
+
+        Autograd orders streams only along the tensors that it passes on, and it never sees these.
+        """
+        total, device = self.total, self._shards.device
+        if device.type != "cuda":
+            return
+        if total.gradients:
+            is_replayed = self._replayed_ones is not None
+            if streams.is_capturing(device) and not is_replayed:
+                raise RuntimeError(_ACROSS_CAPTURE)
+            if is_replayed and not streams.is_capturing(device):
+                total.forget_order()  # a replay may have brought other ids
+            streams.take_over(self._stream, total.tensors())
+        self._stream = streams.current(device)
 
     def _follow(self) -> list[torch.Tensor | None]:
         """Drop the gradient of each table whose marker is gone or zeroed. Returns each `.grad`."""
@@ -150,7 +188,8 @@ class PendingGradients:
             limited = [gradient.limited_to(tables) for gradient in self.total.gradients]
             total.gradients = [gradient for gradient in limited if gradient.tables]
             total.factors = self.total.factors if total.gradients else None
-        self._merged_load *= bool(total.gradients)
+        if not total.gradients:
+            self._merged_load, self._replayed_ones = 0, None
         self.total, self._marked = total, marked
         self._zeroed.clear()
         return grads

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 
 from shardemb import _C
 from shardemb.engine.admission import FoundSlots, on_all_or_none
-from shardemb.engine.gradient import SparseGradient, any_of
+from shardemb.engine.gradient import SparseGradient, any_of, tensors_of
 from shardemb.engine.shards import Shards
 from shardemb.runtime import memory, ops
 from shardemb.runtime.group import Transfer
@@ -49,6 +49,15 @@ class GradientSum:
 
     def skip(self) -> torch.Tensor | None:
         return any_of([gradient.skip for gradient in self.gradients])
+
+    def tensors(self) -> Iterator[torch.Tensor | None]:
+        """All that it holds on the device."""
+        yield from (self.factors, self._sorted, *tensors_of(self.gradients))
+        if self.found is not None:
+            yield from (self.found.jobs, self.found.slots)
+
+    def forget_order(self) -> None:
+        self._sorted = None
 
     def find_slots(self, tables: list[int], then: Callable[[], object] = NoneType) -> None:
         """Collective, if any of the tables is keyed. Call this before a reduction on them.

@@ -19,7 +19,7 @@ from shardemb.engine.source import (
 )
 from shardemb.engine.status import FirstBatch, Sizes
 from shardemb.engine.wire import Exchange, Headers, bare_headers, exchange_headers, have_same_tag
-from shardemb.runtime import memory, ops
+from shardemb.runtime import memory, ops, streams
 from shardemb.runtime.group import Transfer
 from shardemb.runtime.profiling import phase
 from shardemb.runtime.transforms import refuse_transformed
@@ -159,7 +159,7 @@ class Request:
         """This is the one read from the device in a lookup."""
         route, report = self.route, self.report
         group, start = route.shards.group, wire.REPORT_WORDS + len(route.names)
-        if status.is_capturing(route.shards.device):
+        if streams.is_capturing(route.shards.device):
             raise RuntimeError(
                 "this lookup reads its sizes from the GPU, which a CUDA graph can't capture: use a "
                 "collection with static_shapes=True, and call it once before the capture"

@@ -18,16 +18,13 @@ from shardemb.engine.outputs import Outputs, Shape
 from shardemb.engine.source import broken_sizes
 from shardemb.engine.wire import Headers
 from shardemb.runtime.group import Group
+from shardemb.runtime.streams import is_capturing
 
 _LOOKUPS_OF_GRACE = 2
 
 
 def defers_errors(device: torch.device) -> bool:
     return device.type != "cpu"
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def raise_on_all(group: Group, error: Exception | None, call: str) -> NoReturn:

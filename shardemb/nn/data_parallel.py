@@ -16,10 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from shardemb.engine.table import ShardedTable, table_of
 from shardemb.engine.whole import scatter
 from shardemb.layout.grid import is_replicated
-from shardemb.nn.collection import EmbeddingCollection
 from shardemb.nn.convert import dense_parameters
 from shardemb.nn.ddp_features import BesideTables
-from shardemb.runtime import overlap, private
+from shardemb.runtime import private
 from shardemb.runtime.group import Group
 
 
@@ -63,24 +62,19 @@ def data_parallel(model: nn.Module, **ddp_options: Any) -> nn.Module:
         _copy_replicas(dict.fromkeys(tables.values()))
     if dist.is_initialized() and devices:
         private.hide_from_ddp(model, tables)
-        return _wrapper_type(model, bool(tables) and group.size > 1, ddp_options)(
-            model, **ddp_options
-        )
+        return _wrapper_type(bool(tables) and group.size > 1, ddp_options)(model, **ddp_options)
     for tensor in (*dense, *model.buffers()) if group.size > 1 else ():
         tensor.detach().copy_(group.broadcast_object(tensor.detach().cpu()))
     model.no_sync = contextlib.nullcontext  # type: ignore[assignment]
     return model
 
 
-def _wrapper_type(model: nn.Module, exchanges: bool, options: dict[str, Any]) -> type[nn.Module]:
+def _wrapper_type(exchanges: bool, options: dict[str, Any]) -> type[nn.Module]:
     if not exchanges:
         return DistributedDataParallel
     if options.get("find_unused_parameters") or options.get("static_graph"):
         return _ReducesLast
-    # Only a collection's result is read later than it is asked for.
-    reads_late = any(isinstance(module, EmbeddingCollection) for module in model.modules())
-    has_own_hooks = options.get("mixed_precision") or options.get("delay_all_reduce_named_params")
-    return _Overlapping if reads_late and not has_own_hooks else BesideTables
+    return BesideTables
 
 
 def _copy_replicas(tables: Iterable[ShardedTable]) -> None:
@@ -121,10 +115,6 @@ def _check(
 
 def _members(group: Group) -> list[int]:
     return sorted(dist.get_process_group_ranks(group.given or dist.group.WORLD))
-
-
-class _Overlapping(BesideTables, overlap.OverlappingDDP):
-    pass
 
 
 class _ReducesLast(private.WrappingDDP, BesideTables):

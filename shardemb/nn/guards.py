@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardemb.engine.fusion import send_waiting_on
 from shardemb.engine.table import ShardedTable, table_of
 from shardemb.nn import optimizer_state, torch_optimizers
-from shardemb.runtime import callers, overlap, private
+from shardemb.runtime import callers, private
 
 DATA_PARALLEL = (
     "nn.DataParallel can't hold a sharded table: shardemb needs one process for each GPU. "
@@ -71,7 +71,6 @@ def install() -> None:
     """Called for every sharded module, so that a program without one meets no hook of ours."""
     nn.modules.module.register_module_module_registration_hook(_check_wrapper)
     register_optimizer_step_pre_hook(_before_step)
-    overlap.watch_existing()
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -93,8 +92,6 @@ def _check_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> Non
         ignored = ()  # the trainer would still clip, save and load the shards as if they were whole
     if any(table_of(value) and key not in ignored for key, value in child.named_parameters()):
         raise RuntimeError(refusal(parent))
-    if isinstance(parent, DistributedDataParallel):
-        overlap.watch(parent)
 
 
 def refuse_transforms() -> None:

@@ -11,7 +11,7 @@ from shardemb.engine import autograd
 from shardemb.engine.compiled import TracedCall
 from shardemb.engine.lookup import Lookup
 from shardemb.engine.outputs import Outputs
-from shardemb.runtime import memory, overlap
+from shardemb.runtime import memory
 
 
 class Lookups:
@@ -35,8 +35,6 @@ class Lookups:
         self._outputs, self._tensors, self._lookup = outputs, tensors, lookup
         self._inverse = inverse
         self._parts: dict[int, Sequence[torch.Tensor]] = {}
-        exchanges = lookup is not None and lookup.engine.group.size > 1 and torch.is_grad_enabled()
-        self._made = overlap.Mark() if exchanges else None
 
     @property
     def values(self) -> torch.Tensor:
@@ -107,8 +105,6 @@ class Lookups:
             return self._tensors.wait()[number]
         if self._lookup is not None:
             self._lookup.wait()
-        if self._made is not None:
-            self._tensors, self._made = autograd.read_late(self._tensors, self._made), None
         return self._tensors[number]
 
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from shardemb.engine import status
 from shardemb.engine.engine import Engine
 from shardemb.engine.request import Request
 from shardemb.engine.route import Route, Routes, as_names
 from shardemb.engine.source import Sources
 from shardemb.nn.batch import sources_of
-from shardemb.runtime import tracing
+from shardemb.runtime import streams, tracing
 
 
 class Prefetched:
@@ -39,7 +38,7 @@ class SentAhead:
     ) -> None:
         self._routes, self._ready = routes, None
         device, number = routes.shards.device, engine.prefetched + 1
-        if status.is_capturing(device):
+        if streams.is_capturing(device):
             raise RuntimeError(
                 "prefetch can't be captured in a CUDA graph, since its exchange would outlive the "
                 "capture: give the module the batch itself"
@@ -63,6 +62,11 @@ class SentAhead:
             raise ValueError(
                 "this batch was prefetched by another module, or before the tables were moved or "
                 "resharded: prefetch it again"
+            )
+        if streams.is_capturing(routes.shards.device):
+            raise RuntimeError(
+                "a prefetched batch can't be looked up in a CUDA graph's capture, since replays "
+                "would never see another: give the module the batch itself"
             )
         names = self.request.route.names
         if features is not None and {*as_names(features)} != {*names}:

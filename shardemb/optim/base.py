@@ -12,7 +12,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from shardemb.engine import status
 from shardemb.engine.engine import Engine, by_engine
 from shardemb.engine.gradient import any_of
 from shardemb.engine.keyed_table import STATE_KEYS, ShardedKeys, copies
@@ -21,7 +20,7 @@ from shardemb.engine.shards import Shards
 from shardemb.engine.table import ShardedTable, table_of
 from shardemb.layout.table import sum_dtype
 from shardemb.nn import guards, optimizer_state
-from shardemb.runtime import memory, private
+from shardemb.runtime import memory, private, streams
 from shardemb.runtime.group import Group
 from shardemb.runtime.profiling import phase
 
@@ -269,7 +268,7 @@ class TableOptimizer(torch.optim.Optimizer):
         parts = [
             f"tables {part.tables} of {part.engine.label()} with {options(part.group)}"
             for part in self._parts
-            if part.engine.group == group and not status.is_capturing(part.engine.shards().device)
+            if part.engine.group == group and not streams.is_capturing(part.engine.shards().device)
         ]
         return f"the step of {self._rule} on {'; '.join(parts)}"
 
@@ -307,7 +306,7 @@ class TableOptimizer(torch.optim.Optimizer):
         if isinstance(lr, torch.Tensor) and lr.device == device:
             lr_tensor = lr.detach().to(sum_dtype(lr.dtype))
             lr = 0.0
-        elif status.is_capturing(device):
+        elif streams.is_capturing(device):
             warnings.warn(
                 f"the CUDA graph will keep lr={float(lr)} for good: give lr as a tensor on "
                 f"{device}, which a scheduler can then change",

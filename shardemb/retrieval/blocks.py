@@ -24,7 +24,7 @@ from shardemb.engine.wire import exchange_headers
 from shardemb.layout import grid as grids
 from shardemb.retrieval.queries import Arguments, Queries
 from shardemb.retrieval.tiles import Tile, spans_by_rank, tiles
-from shardemb.runtime import memory
+from shardemb.runtime import memory, streams
 from shardemb.runtime.group import digest
 from shardemb.uneven.tensors import exchange_tensors
 
@@ -70,7 +70,7 @@ class ScoringCall(Call):
         self.trained = self.reach if like.requires_grad else ()
         self.dtype, self.device = autocast or like.dtype, like.device
         self.name = f"{given.method} of {table.name!r} in {self.dtype}, from {engine.label()}"
-        if status.is_capturing(self.device):
+        if streams.is_capturing(self.device):
             raise RuntimeError(
                 f"{given.method} reads its sizes from the GPU, which a CUDA graph can't capture: "
                 "call it outside the graph"

@@ -1,11 +1,10 @@
-"""The gradient exchange starts early and is waited for late, in one order on all ranks.
+"""The gradient exchange starts at the lookup's turn in backward, and so in one order on all ranks.
 
 tests/strict.py fails any of these tests whose ranks differ in the order of their collectives.
 """
 
 import contextlib
 import copy
-import gc
 from unittest import mock
 
 import pytest
@@ -26,20 +25,18 @@ SHARDING = {"a": "row", "small": "replicate"}
 class Model(nn.Module):
     """The bottom layers run between the lookup and its first read, unless it `reads_first`."""
 
-    def __init__(self, on, events):
+    def __init__(self, on):
         super().__init__()
         torch.manual_seed(0)
         self.tables = shardemb.EmbeddingCollection(TABLES, SHARDING, device=on.device, seed=0)
         self.bottom = nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 8)).to(on.device)
         self.top = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)).to(on.device)
-        self.events = events
 
     def forward(self, numbers, ids, reads_first=False):
         out = self.tables({"a": ids, "small": ids % 5})
         if reads_first:
             out["a"]
         dense = self.bottom(numbers)
-        dense.register_hook(lambda _: self.events.append("bottom"))
         return self.top(dense * out.values).sum()
 
 
@@ -74,26 +71,25 @@ def recording(events):
         yield
 
 
-def events_of_backward(on, wrap):
-    gc.collect()  # the DDP of an earlier test might still have buckets to send
+@pytest.mark.parametrize("wrap", [nn.Sequential, shardemb.data_parallel], ids=["alone", "DDP"])
+@on_ranks(2)
+def test_the_exchange_runs_beside_the_backward_of_earlier_layers(on, wrap):
     events = []
-    model = wrap(Model(on, events))
-    loss = model(*batch_of(on.rank, 0, on.device))
-    with recording(events):
-        loss.backward()
-    return events
 
+    class BottomFirst(Model):
+        def forward(self, batch):
+            numbers, ids = batch
+            dense = self.bottom(numbers)
+            dense.register_hook(lambda _: events.append("bottom"))
+            return self.top(dense * self.tables({"a": ids, "small": ids % 5}).values).sum()
 
-@on_ranks(2)
-def test_the_exchange_runs_beside_the_dense_backward(on):
-    events = events_of_backward(on, lambda model: model)
+    model = wrap(BottomFirst(on))
+    for _ in range(2):
+        loss = model(batch_of(on.rank, 0, on.device))
+        events.clear()
+        with recording(events):
+            loss.backward()
     assert events == ["exchange", "replicas", "bottom", "wait", "wait"], events
-
-
-@on_ranks(2)
-def test_the_exchange_runs_beside_the_last_bucket(on):
-    events = events_of_backward(on, shardemb.data_parallel)
-    assert events == ["exchange", "replicas", "bottom", "bucket", "wait", "wait"], events
 
 
 def with_a_hook(model):
@@ -121,7 +117,7 @@ WRAPPERS = {
 @on_ranks(2, 3)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_ranks_may_read_a_result_at_different_places(on, wrapper):
-    model = Model(on, [])
+    model = Model(on)
     whole = {t.name: nn.Parameter(model.tables.full_weight(t.name).detach().cpu()) for t in TABLES}
     bottom, top = (copy.deepcopy(part).cpu() for part in (model.bottom, model.top))
     plain = [*whole.values(), *bottom.parameters(), *top.parameters()]
@@ -169,8 +165,8 @@ def test_the_exchange_never_passes_another_collective(on):
 
 
 @on_ranks(2)
-def test_a_graph_that_started_early_can_be_run_again(on):
-    model = Model(on, [])
+def test_a_backward_can_be_run_again(on):
+    model = Model(on)
     loss, shard = model(*batch_of(on.rank, 0, on.device)), model.tables.shard("a")
     (first,) = torch.autograd.grad(loss, shard, retain_graph=True)
     loss.backward(retain_graph=True)

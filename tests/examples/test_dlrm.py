@@ -42,8 +42,9 @@ def unbroken(tmp_path_factory):
     return output
 
 
-def test_the_bottom_layers_backward_runs_while_gradients_travel(unbroken):
-    assert figure(unbroken, "Matrix products in that time") == 3
+@pytest.mark.parametrize("what", ["ids", "rows", "gradients"])
+def test_the_profile_finds_each_wait(unbroken, what):
+    assert figure(unbroken, f"Wait for the {what}, in ms per step") > 0
 
 
 def test_learns_under_torchrun_as_it_does_unsharded(unbroken):

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from gpu_training import Run
+from gpu_training import LIMIT, RATE, Run
 from support import assert_close
 from workers import GPUS, on_ranks
 
@@ -93,3 +93,64 @@ def test_weights_that_are_prefetched_from_the_host_get_their_gradient_there(on, 
         gradients.append(batch.weights.grad)
     assert gradients[1].is_cpu and gradients[1].any()
     assert_close(*gradients)
+
+
+@SHAPES
+@pytest.mark.parametrize("optimizer", ["ours", "torch's"])
+@on_ranks(1, 2, kernels=GPUS)
+def test_a_step_waits_for_a_lookup_and_a_backward_on_another_stream(on, optimizer, static):
+    run, main, side = Run(on, static=static), torch.cuda.current_stream(), torch.cuda.Stream()
+    if optimizer == "torch's":
+        run.optimizer = torch.optim.SGD(run.module.parameters(), RATE)
+        gc.collect()
+    loss = run.module(run.batch).values.sum()  # it keeps the accumulators on the main stream
+    for _ in range(2):
+        run.optimizer.zero_grad()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            out = run.module(run.batch)
+        # This is all that torch's modules need, but the rows have not been assembled yet.
+        main.wait_stream(side)
+        loss = out.values.square().sum()
+        loss.backward()
+        shardemb.clip_grad_norm_(run.module.parameters(), LIMIT)
+        run.optimizer.step()
+        assert_close(loss, run.follow())
+    run.assert_equals_unsharded()
+
+
+@SHAPES
+@on_ranks(1, 2, kernels=GPUS)
+def test_lookups_on_several_streams_may_share_a_backward(on, static):
+    run, main, side = Run(on, static=static), torch.cuda.current_stream(), torch.cuda.Stream()
+    results = []
+    for stream in (side, main, side):
+        side.wait_stream(main), main.wait_stream(side)
+        with torch.cuda.stream(stream):
+            results.append(run.module(run.batch))
+    losses = []
+    for stream, out in zip((side, main, side), results, strict=True):
+        with torch.cuda.stream(stream):
+            losses.append(out.values.square().sum())
+    main.wait_stream(side)
+    sum(losses).backward()
+    shardemb.clip_grad_norm_(run.module.parameters(), LIMIT)
+    run.optimizer.step()
+    assert_close(losses[0], run.follow(passes=3))
+    run.assert_equals_unsharded()
+
+
+@on_ranks(1, 2, kernels=GPUS)
+def test_scores_and_whole_weights_on_another_stream_reach_the_step(on):
+    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    table = shardemb.Embedding(6, 4, sharding="row", device=on.device)
+    optimizer = shardemb.optim.SGD(table.parameters(), 1.0)
+    before, query = table.full_weight().detach(), torch.ones(4, device=on.device)
+    query.record_stream(side)
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        loss = table.scores(query).sum() + table.full_weight().sum()
+    main.wait_stream(side)
+    loss.backward()
+    optimizer.step()
+    assert_close(table.full_weight(), before - 2)

@@ -14,9 +14,10 @@ from unittest import mock
 import torch
 from torch.utils import checkpoint
 
+from shardemb.engine import engine
 from shardemb.engine.fusion import FusedLookup
 from shardemb.runtime import deferred
-from simulated import graphs, memory
+from simulated import autograd, graphs, memory
 from simulated.kernels import Kernels
 from simulated.nccl import Network
 from simulated.tensors import Tensors, resolve
@@ -114,12 +115,20 @@ def _torch_patches(tensors):
     """The parts of torch that neither mode sees."""
     run_backward = torch.autograd._engine_run_backward
     make_wrapper = torch.Tensor._make_wrapper_subclass
+    make_anchor = engine.new_anchor
     start_autocast = torch.autocast.__init__
 
-    def backward(*args, **kwargs):
+    def backward(outputs, gradients, *args, **kwargs):
         # A function mode is off while it handles a call, and backward() is one.
-        with tensors:
-            return run_backward(*args, **kwargs)
+        with tensors, autograd.streams_of_backward(outputs, gradients):
+            return run_backward(outputs, gradients, *args, **kwargs)
+
+    def new_anchor(*args):
+        # It may hold the Parameters' accumulators without ever being part of a backward pass.
+        anchor = make_anchor(*args)
+        if anchor.grad_fn is not None:
+            autograd.note_accumulators(anchor.grad_fn)
+        return anchor
 
     def with_devices(function):
         # So is an op on a fused lookup's result.
@@ -181,6 +190,7 @@ def _torch_patches(tensors):
         (torch.autograd, "_engine_run_backward", backward),
         # Adam asks for it where torch was built with CUDA. Dynamo needs a distinct function.
         (torch.accelerator, "current_stream", lambda device=None: timeline.current_stream(device)),
+        (engine, "new_anchor", new_anchor),
         (FusedLookup, "send", with_devices(FusedLookup.send)),
         (deferred, "_derive", with_devices(deferred._derive)),
         (torch.Tensor, "_make_wrapper_subclass", staticmethod(wrapper_subclass)),

@@ -17,6 +17,8 @@ from simulated.timeline import Stream, caller, timeline
 
 _POISON = 0x7F
 
+alive = weakref.WeakSet()
+
 
 class Address:
     """A tensor as a graph knows it, which doesn't keep its memory from being freed."""
@@ -40,6 +42,7 @@ class CUDAGraph:
     def __init__(self):
         self._steps, self._read, self._written = [], [], []
         self._pool = {}  # memory from the capture, which lives as long as the graph
+        self.groups = set()  # the names of those whose collectives it has
         self._before = {}  # older memory that the capture wrote to, and what it held
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
@@ -48,6 +51,7 @@ class CUDAGraph:
         if self._origin is timeline.default_stream():
             raise RuntimeError("CUDA graphs must be captured on a non-default stream")
         self.streams, timeline.capture = {self._origin}, self
+        alive.add(self)
 
     def admit(self, stream, name, written):
         """Before an op runs in the capture."""

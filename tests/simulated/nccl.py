@@ -10,7 +10,7 @@ import functools
 import torch
 import torch.distributed as dist
 
-from simulated import memory
+from simulated import graphs, memory
 from simulated.kernels import tensors_in
 from simulated.memory import CPU, device_of
 from simulated.timeline import Stream, timeline
@@ -66,6 +66,8 @@ class Network:
             return [torch.device("cuda")] if nccl_only else real_types.fget(group)
 
         yield dist.ProcessGroup, "_device_types", property(device_types)
+        yield dist.ProcessGroup, "_get_sequence_number_for_group", _has_no_sequence_number
+        yield dist, "destroy_process_group", functools.partial(_destroy, dist.destroy_process_group)
         yield dist, "is_nccl_available", lambda: True
         yield dist, "get_backend", self.backend
         yield dist, "get_backend_config", self.config
@@ -150,6 +152,7 @@ class Network:
         stream = self._streams[group.group_name]
         stream.wait_stream(timeline.current_stream(device))
         if timeline.capture is not None:
+            timeline.capture.groups.add(group.group_name)
             timeline.capture.admit(stream, name, written)
             timeline.capture.record(
                 functools.partial(_run_and_wait, op), args, kwargs, tensors, written
@@ -164,6 +167,17 @@ class Network:
         self._unfinished.setdefault(group.group_name, []).append((handle, work))
         self._started.append(work)
         return result
+
+
+def _has_no_sequence_number(group):
+    raise RuntimeError("not every backend counts its collectives, nor NCCL before it has connected")
+
+
+def _destroy(real, group=None):
+    for graph in graphs.alive:
+        if graph.groups if group is None else group.group_name in graph.groups:
+            timeline.report("NCCL waits for ever for a graph that outlives its process group")
+    real(group)
 
 
 def _run_and_wait(op, *args, **kwargs):

@@ -269,6 +269,57 @@ def test_graphs(fault, error, message):
     plant(program, fault, error, message)
 
 
+class Apart(torch.autograd.Function):
+    """Leaves its gradient in a list, where autograd doesn't see it."""
+
+    @staticmethod
+    def forward(ctx, leaf, kept):
+        ctx.kept = kept
+        return leaf * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.kept.append((gradient * 2, torch.cuda.current_stream()))
+        return None, None
+
+
+def test_backward_orders_streams_only_along_its_gradients():
+    def program(fault):
+        main, side, leaf, kept = torch.cuda.current_stream(), torch.cuda.Stream(), ones(), []
+        old_loss = leaf.requires_grad_().sum()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            loss = (Apart.apply(leaf, kept) + leaf * 3).sum()
+            apart = Apart.apply(leaf, kept).sum()
+        main.wait_stream(side)
+        (loss + old_loss).backward()
+        assert leaf.grad.tolist() == [4] * 4
+        apart.backward()
+        gradient, stream = kept[-1]
+        assert stream is side
+        if not fault:
+            main.wait_stream(side)
+        gradient.tolist()
+
+    plant(program, True, Hazard, "nothing orders a copy to the host .* after aten::mul")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("no gradient", "uncaptured work"), ("default", "default stream")]
+)
+def test_an_old_loss_keeps_the_stream_of_a_leaf(fault, message):
+    def program(fault):
+        leaf = ones(requires_grad=True)
+        with torch.cuda.stream(None if fault == "default" else torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            old_loss = leaf.sum()
+            old_loss.backward()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            (Apart.apply(leaf, []) if fault == "no gradient" else leaf * 2).sum().backward()
+
+    plant(program, fault, RuntimeError, message)
+
+
 @on_ranks(2, kernels=["simulated"])
 def collectives(on, fault):
     output, given = torch.zeros(4, device=on.device), ones()
@@ -298,6 +349,14 @@ def collectives(on, fault):
     graph.replay(), graph.replay()
     assert given.tolist() == [4] * 4
 
+    if fault == "count":
+        both._get_sequence_number_for_group()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(given, group=both)
+    if fault != "live graph":
+        graph.reset()
+    dist.destroy_process_group(both)
+
 
 def test_correct_collectives_pass():
     collectives(size=2, backend="simulated", fault=None)
@@ -313,6 +372,8 @@ def test_correct_collectives_pass():
         ("other stream", "nothing orders a copy to the host .* after c10d::alltoall"),
         ("order", "differ in the order of their collectives across groups"),
         ("unwaited in capture", "unjoined work"),
+        ("count", "not every backend counts"),
+        ("live graph", "graph that outlives its process group"),
     ],
 )
 def test_collectives(fault, message):

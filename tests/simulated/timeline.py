@@ -5,6 +5,7 @@ each launch gets a number, and each stream, each event and the host keep a vecto
 stream, the last launch on it that they have waited for.
 """
 
+import bisect
 import contextlib
 import functools
 import sys
@@ -62,6 +63,8 @@ class Timeline:
         # Called after the host has waited, each until it returns True.
         self.watchers = []
         self._default, self._current = {}, {}
+        # Each change of the current stream, with the number of autograd's next node.
+        self._switches, self.switched_device = [], None
         self.forget()
 
     def forget(self):
@@ -108,7 +111,13 @@ class Timeline:
         return self._current.get(self.resolve(device)) or self.default_stream(device)
 
     def set_stream(self, stream):
-        self._current[stream.device] = stream
+        self._current[stream.device], self.switched_device = stream, stream.device
+        self._switches.append((torch._C._autograd._get_sequence_nr(), stream))
+
+    def stream_of(self, node):
+        """The stream that was current when autograd made a node."""
+        place = bisect.bisect_right(self._switches, node._sequence_nr(), key=lambda pair: pair[0])
+        return self._switches[place - 1][1] if place else self.default_stream(self.switched_device)
 
     @contextlib.contextmanager
     def on_stream(self, stream):
@@ -184,6 +193,8 @@ class Stream:
         if event.capture is not None:
             if event.capture is not timeline.capture:
                 raise RuntimeError("CUDA error: the event was recorded in a capture that has ended")
+            if self is timeline.default_stream(self.device):
+                raise RuntimeError("CUDA error: the default stream can't join a capture")
             event.capture.streams.add(self)
         elif self.is_capturing():
             raise RuntimeError("CUDA error: dependency created on uncaptured work")
