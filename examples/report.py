@@ -74,6 +74,5 @@ def print_waits(events: Iterable[Any], steps: int, world: World) -> None:
             spent[event.name] += event.time_range.elapsed_us()
     phases = {"ids": "wait_for_ids", "rows": "assemble", "gradients": "wait_for_gradients"}
     for what, phase in phases.items():
-        world.print(
-            f"Wait for the {what}, in ms per step: {spent[f'shardemb.{phase}'] / steps / 1000:.3f}"
-        )
+        milliseconds = spent[f"shardemb.{phase}"] / steps / 1000
+        world.print(f"Wait for the {what}, in ms per step: {milliseconds:.3f}")

@@ -56,15 +56,16 @@ def _within_capture(parameter: torch.Tensor) -> torch.autograd.graph.Node:
     An accumulator keeps the stream on which it was made, for as long as an old loss holds it. At
     its end backward waits for that stream, which a capture can do only for one of its own.
     """
-    known = get_gradient_edge(parameter).node.metadata.get(_STREAM)
+    accumulator: Any = get_gradient_edge(parameter).node
+    known = accumulator.metadata.get(_STREAM)
     if known is None or not streams.is_captured(known):
         values = parameter.data
         # Torch makes another accumulator after a cast.
         other = torch.float32 if values.dtype == torch.float64 else torch.float64
         parameter.data = values.new_empty(0, dtype=other)
         parameter.data = values
-    accumulator = get_gradient_edge(parameter).node
-    accumulator.metadata.setdefault(_STREAM, streams.current(parameter.device))
+        accumulator = get_gradient_edge(parameter).node
+        accumulator.metadata[_STREAM] = streams.current(parameter.device)
     return accumulator
 
 
