@@ -16,7 +16,7 @@ from torch.utils import checkpoint
 
 from shardemb.engine.fusion import FusedLookup
 from shardemb.runtime import deferred
-from simulated import graphs, memory
+from simulated import graphs, memory, runtime, scripts
 from simulated.kernels import Kernels
 from simulated.nccl import Network
 from simulated.tensors import Tensors, resolve
@@ -41,6 +41,7 @@ def cuda(emulator, index=0):
     timeline.reset(index)
     hazards = timeline.hazards
     patches = [*_cuda_patches(network), *_torch_patches(tensors), *network.patches()]
+    patches += [*runtime.patches(), *scripts.patches()]
     try:
         with contextlib.ExitStack() as stack:
             for owner, name, value in patches:

@@ -35,7 +35,8 @@ REASONS = {
     r"nn/prefetch.py:_hand_over: if self._ready": "for the CPU, where nothing needs ordering",
     r"nn/ddp_features.py:in_order: future.wait": "for the CPU",
     r"state/unshard.py:make_copy: memo\[id\(value": "alike on every device; tested on the CPU",
-    r"integrations/": "needs the trainers' packages, whose tests run on the CPU in `make compat`",
+    r"integrations/": "needs the trainers' packages, whose tests run in `make compat`",
+    r"serving/tables.py:_expanded: .*(self.bits == 8|_unpack\(|is_scripting)": "is TorchScript",
 }
 
 

@@ -4,11 +4,12 @@ import functools
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardemb import _C
-from simulated import memory
+from simulated import memory, missing
 from simulated.memory import CPU, device_of, storages
 from simulated.timeline import timeline
 
@@ -37,6 +38,7 @@ class Signature:
     def __init__(self, op):
         schema = op._schema
         self.name, self.ours = schema.name, op.namespace == "shardemb"
+        self.overload = op.name()
         self.inputs, self.outputs, self.on_host = [], [], []
         for place, argument in enumerate(schema.arguments):
             if "Tensor" not in str(argument.type):
@@ -65,6 +67,7 @@ class Signature:
             or torch.Tag.inplace_view in op.tags
             or short.startswith(("sym_", "is_", "_unsafe_view", "_sparse_coo_tensor"))
         )
+        self.is_uninitialised = self.allocates or self.name in missing.STUBS
         self.takes_only_options = short.startswith("new_") or short.endswith("_like")
         reading = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
         self.reads_back = bool(reading & {*op.tags}) or self.name in _UNTAGGED_READS
@@ -94,6 +97,13 @@ def _mixed(name, devices):
     return RuntimeError(f"Expected all tensors to be on the same device, but {name} got {found}")
 
 
+def _out_of_memory(signature):
+    """What torch raises, or else what csrc/bindings/call.cpp does."""
+    if signature.ours:
+        return MemoryError("out of memory: torch's allocator has failed")
+    return torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate for {signature.name}.")
+
+
 class Kernels(TorchDispatchMode):
     def __init__(self, emulator, network):
         super().__init__()
@@ -115,10 +125,12 @@ class Kernels(TorchDispatchMode):
             if signature.composite:
                 with self:
                     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-            if signature.is_view:
+            if signature.is_view or op.namespace == "simulated":
                 return op(*args, **kwargs)
             if op.namespace == "c10d":
                 return self._network.collective(op, args, kwargs)
+            if op.namespace == "_c10d_functional":
+                self._check_group(args)
             if op is aten.copy_.default or op is aten._to_copy.default:
                 return self._copy(op, signature, args, kwargs)
             if op is aten._foreach_copy_.default:
@@ -127,6 +139,14 @@ class Kernels(TorchDispatchMode):
                     self._copy(copy, signature_of(copy), (*pair, *args[2:]), kwargs)
                 return None
             return self._compute(op, signature, args, kwargs)
+
+    def _check_group(self, args):
+        """DTensor's collectives name their group last, and call it from C++, which no mode sees."""
+        on_cpu = any(device_of(t) == CPU and not memory.is_open(t) for t in tensors_in(args))
+        if on_cpu and isinstance(args[-1], str):
+            group = dist.distributed_c10d._resolve_process_group(args[-1])
+            if "cpu" not in self._network.config(group):
+                raise RuntimeError("No backend type associated with device type cpu")
 
     def _compute(self, op, signature, args, kwargs):
         read = _given(signature.inputs, args, kwargs)
@@ -137,6 +157,7 @@ class Kernels(TorchDispatchMode):
             device = placement.device
         if device is None or device.type != "cuda":
             return self._on_host(op, signature, args, kwargs, read, written)
+        missing.refuse(signature.overload, read + written)
         if signature.takes_only_options:
             read = []
         if kwargs.get("generator") is not None:
@@ -199,7 +220,12 @@ class Kernels(TorchDispatchMode):
         if capture is not None:
             capture.admit(stream, signature.name, written)
         known = _storages_by_id([*read, *written, *kept])
-        result = run(*args, **kwargs)
+        try:
+            result = run(*args, **kwargs)
+        except RuntimeError as error:
+            if "DefaultCPUAllocator" not in str(error):
+                raise
+            raise _out_of_memory(signature) from None
         results = result if len(signature.host_results) > 1 else [result]
         ours = [r for r, host in zip(results, signature.host_results, strict=False) if not host]
         new = []
@@ -207,9 +233,11 @@ class Kernels(TorchDispatchMode):
         for tensor in tensors_in(ours) + written:
             for storage in storages(tensor):
                 if id(storage) not in known:
+                    if (target or device) != CPU and not memory.fits(storage):
+                        raise _out_of_memory(signature)
                     new.append(tensor)
                     memory.place(storage, target or device)
-                    if signature.allocates and 0 < storage.nbytes() <= _MOST_POISONED_BYTES:
+                    if signature.is_uninitialised and 0 < storage.nbytes() <= _MOST_POISONED_BYTES:
                         storage.fill_(_POISON)
         if signature.launches:
             memory.use_on_stream(stream, signature.name, read, written + new)

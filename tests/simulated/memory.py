@@ -5,6 +5,7 @@ A tensor is on the simulated device if its storage carries a `Block`, so views, 
 """
 
 import contextlib
+import math
 import weakref
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from simulated.timeline import Launch, caller, timeline
 
 CPU = torch.device("cpu")
+_room = [math.inf]  # the last is in force
 
 
 @contextlib.contextmanager
@@ -19,6 +21,20 @@ def unobserved():
     """Inside, tensors are the CPU tensors that they really are."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+@contextlib.contextmanager
+def running_out(room):
+    """Inside, the GPU is so full that an allocation of more than `room` bytes fails."""
+    _room.append(room)
+    try:
+        yield
+    finally:
+        _room.pop()
+
+
+def fits(storage):
+    return storage.nbytes() <= _room[-1]
 
 
 class Block:

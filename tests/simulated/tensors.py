@@ -65,6 +65,8 @@ class Tensors(TorchFunctionMode):
             return answer(_device(args[0])) if answer else function(*args)
         if function is torch.device or function is torch._C._nn._parse_to:
             return function(*args, **kwargs)
+        if function is torch.ops.aten.to.device:  # as an exported program spells it
+            name = "to"
         method = getattr(self, f"_on_{name.strip('_')}", None)
         if method is not None and args and isinstance(args[0], Tensor):
             return method(function, *args, **kwargs)
