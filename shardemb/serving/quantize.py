@@ -23,7 +23,7 @@ def form_of(kind: str | None, dtype: torch.dtype, dim: int) -> tuple[torch.dtype
 
 
 def quantized(rows: torch.Tensor, kind: str | None, name: str) -> torch.Tensor:
-    """Each row on its own, so a table may be taken in bands."""
+    """Each row on its own, so a table may be taken in bands. Torch packs only on the CPU."""
     dtype, width = form_of(kind, rows.dtype, rows.shape[1])
     if kind is None:
         return rows

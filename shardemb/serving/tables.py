@@ -103,9 +103,10 @@ class PlainTable(nn.Module):
     def _expanded(self, stored: Tensor) -> Tensor:
         if self.bits == 0:
             return stored.to(torch.promote_types(self.like.dtype, torch.float32))
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting() or not stored.is_cpu:
             return _unpacked(stored, self.bits, self.embedding_dim)
-        # TorchScript can't view bytes as floats, and `torch.export` can't follow these two ops.
+        # These two ops are faster, but `torch.export` can't follow them, and on a GPU they return
+        # uninitialised memory.
         if self.bits == 8:
             return torch.ops.quantized.embedding_bag_byte_unpack(stored)
         return torch.ops.quantized.embedding_bag_4bit_unpack(stored)
@@ -141,7 +142,9 @@ def _unpacked(stored: Tensor, bits: int, dim: int) -> Tensor:
     if bits == 4:
         values = torch.stack([values & 15, values >> 4], 2).flatten(1)
     # Through a flat copy, since the bytes of one row may count as contiguous, and be misaligned.
-    numbers = ends.flatten().clone().view(torch.float32 if bits == 8 else torch.float16)
+    flat = ends.flatten().clone()
+    # TorchScript would take the dtype in `view` for a size.
+    numbers = torch.view_copy(flat, dtype=torch.float32 if bits == 8 else torch.float16)
     scale, offset = numbers.float().view(stored.shape[0], 2, 1).unbind(1)
     return values * scale + offset
 
