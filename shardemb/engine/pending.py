@@ -37,6 +37,8 @@ class CompactGradient(torch.Tensor):
     zeroed: set[int]  # where it notes its table when it is zeroed
     # Once it has been cleared while the caller still held it: what it stood for then.
     earlier: GradientSum | None = None
+    # Its table has been moved or cast without it, so it must be cleared before any other use.
+    is_dropped = False
 
     __torch_function__ = private.no_torch_function
 
@@ -59,6 +61,14 @@ class CompactGradient(torch.Tensor):
             "shardemb.clip_grad_norm_ and shardemb.GradScaler, and give torch's optimizers "
             "shardemb.dense_parameters(model). For an L2 penalty, use the optimizer's weight_decay."
         )
+
+    def following(self, parameter: torch.Tensor) -> CompactGradient:
+        """What can be the `.grad` of its table's Parameter, now that this may have been moved."""
+        if (parameter.device, parameter.dtype) == (self.device, self.dtype):
+            return self
+        marker = private.tensor_without_storage(CompactGradient, parameter)
+        vars(marker).update(vars(self), earlier=None, is_dropped=True)
+        return marker
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CompactGradient(table={self.table_name!r})"
@@ -115,16 +125,22 @@ class PendingGradients:
             total.factors = factors.clone() if total.factors is None else total.factors * factors
 
     def make_ordinary(self) -> None:
-        """Turn each compact `.grad` into a COO one, which torch can move and cast."""
+        """Turn each compact `.grad` into a COO one, which torch can move and cast.
+
+        A keyed table's has no such form, and is dropped. A trainer moves the model after its last
+        step without clearing the gradients, so that raises only if the gradient is then used.
+        """
         with self._lock:
             self._follow()
             shards = self._shards
             for table in shards.keyed:
-                if self._marked[table] and not self.has_values(table):
+                if self._marked[table] and self.has_values(table):
+                    self._markers[table].is_dropped = True
+                elif self._marked[table]:
                     shards.parameters[table].grad = None
             self._follow()
-            total = self.total
-            if tables := [table for table, marked in enumerate(self._marked) if marked]:
+            total, marked = self.total, enumerate(self._marked)
+            if tables := [table for table, has in marked if has and table not in shards.keyed]:
                 for table, gradient in zip(tables, total.as_coo(tables), strict=True):
                     # The Parameter may have been cast or moved through its `.data`.
                     parameter = shards.parameters[table]
@@ -168,7 +184,7 @@ class PendingGradients:
             if not marked[table]:
                 if (ordinary := grads[table]) is not None:
                     self._append(self._converted(table, ordinary))
-                if isinstance(ordinary, CompactGradient):
+                if isinstance(ordinary, CompactGradient) and not ordinary.is_dropped:
                     # As any `.grad` that is put back, it takes part in all that follows.
                     ordinary.earlier, ordinary.zeroed = None, self._zeroed
                     markers[table] = ordinary
@@ -177,6 +193,14 @@ class PendingGradients:
 
     def _converted(self, table: int, gradient: torch.Tensor) -> list[SparseGradient]:
         if isinstance(gradient, CompactGradient):
+            if gradient.is_dropped:
+                if gradient.table in gradient.zeroed:
+                    return []
+                raise RuntimeError(
+                    f"the gradient of table {gradient.table_name!r} was lost when the table was "
+                    "moved or cast: call step() before that, and zero_grad() before the next "
+                    "backward()"
+                )
             if (
                 gradient.earlier is None
                 or gradient.earlier.shards is not self._shards

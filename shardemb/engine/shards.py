@@ -72,7 +72,7 @@ class Shards:
         """Describe the shards again, if a keyed table has grown. Routes don't depend on that."""
         capacities = [table.kernel_values().shape[0] for table in self.keyed.values()]
         if capacities != self._capacities:
-            native = list(map(_native_grid, self.tables, self.paths))
+            native = list(map(_native_grid, self.tables, self.paths, self.dtypes))
             self.grids = _C.Grids(native, self.group.rank, self.group.size)
             self.description, self._capacities = self.upload(self.grids.shards()), capacities
 
@@ -130,8 +130,8 @@ def _path(table: ShardedTable) -> _C.Path:
     return _C.Path.SUMMED if small else _C.Path.MIRRORED
 
 
-def _native_grid(table: ShardedTable, path: _C.Path) -> _C.TableGrid:
-    grid, dtype = table.grid, native_dtype(table.parameter.dtype)
+def _native_grid(table: ShardedTable, path: _C.Path, kind: torch.dtype) -> _C.TableGrid:
+    grid, dtype = table.grid, native_dtype(kind)
     rows, columns = ([size for size in sizes if size] for sizes in (grid.rows, grid.columns))
     if grid.owners is None or not (rows and columns):
         return _C.TableGrid([table.rows] * bool(rows), [table.dim] * bool(columns), [], dtype, path)

@@ -40,5 +40,5 @@ class KeyedMethods(CollectionRetrieval):
         assert isinstance(table, ShardedKeys)
         self._engine.finish_lookup()
         table.group.enter(f"{call} of {name!r}")
-        self._routes()
+        self._usable_routes()
         return table

@@ -14,6 +14,7 @@ from torch import nn
 from shardemb.engine import autograd
 from shardemb.engine.engine import engine_of
 from shardemb.engine.fusion import Fusion
+from shardemb.engine.keyed_table import ShardedKeys
 from shardemb.engine.parameter import ShardParameter
 from shardemb.engine.pending import CompactGradient
 from shardemb.engine.route import Routes
@@ -129,12 +130,12 @@ class ShardedModule(nn.Module):
         Example:
             module.statistics().ids_by_table["item"]  # a number for each rank
         """
-        counts, group = self._routes().counts, self._engine.group
+        routes, group, tables = self._usable_routes(), self._engine.group, self._engine.tables
         group.enter("statistics")
-        mine = [sum(loads) for loads in _loads(self._routes(), self._engine.tables).values()]
-        keyed = self._engine.shards().keyed.values()
+        mine = list(map(sum, _loads(routes, tables).values())) if routes else [0] * len(tables)
+        keyed = [table for table in tables if isinstance(table, ShardedKeys)]
         held = {table.name: (table.stored.size, table.nbytes()) for table in keyed}
-        everyone = group.gather_objects((counts.bytes_sent(), mine, held))
+        everyone = group.gather_objects((routes.counts.bytes_sent() if routes else 0, mine, held))
         sent, served, holdings = zip(*everyone, strict=True)
         if reset:
             self.reset_statistics()
@@ -183,6 +184,14 @@ class ShardedModule(nn.Module):
             with torch.inference_mode(False):
                 routes = self._built = Routes(shards, self._engine.label(), *options)
         return routes
+
+    def _usable_routes(self) -> Routes | None:
+        """None for tables on the CPU under an NCCL-only group, which is how Lightning leaves them.
+
+        Nothing can be looked up there, but their keys can still be counted and evicted.
+        """
+        like = self._engine.tables[0].parameter
+        return None if like.is_cpu and not self._engine.group.moves(like.device) else self._routes()
 
     def _check_parameters(self, expected: Sequence[torch.Tensor]) -> None:
         """`expected` are those of all the engine's tables."""
@@ -235,7 +244,7 @@ class ShardedModule(nn.Module):
                 if new is not None and (new is not old or [new.device, new.dtype] != kind):
                     table.bind(new)
             for table, gradient in aside.items():
-                table.parameter.grad = gradient
+                table.parameter.grad = gradient.following(table.parameter)
             self.follow_tables()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

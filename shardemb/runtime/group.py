@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from shardemb.runtime import memory
+from shardemb.runtime.errors import shared_type
 
 T = TypeVar("T")
 Facts = Mapping[str, object]
@@ -116,7 +117,7 @@ class Group:
     def require_device(self, device: torch.device) -> None:
         """`use_device`, or a RuntimeError if the group can't move that device's tensors."""
         self.use_device(device)
-        if self.size > 1 and dist.is_initialized() and not self._moves(device):
+        if not self.moves(device):
             raise RuntimeError(
                 f"the tensors are on {device}, but the process group's backend is "
                 f"{dist.get_backend_config(self.given)!r}. Move the model to a device of that "
@@ -124,11 +125,15 @@ class Group:
                 'init_process_group("cpu:gloo,cuda:nccl") for both.'
             )
 
+    def moves(self, device: torch.device) -> bool:
+        """Whether its collectives take that device's tensors, as NCCL's don't take the CPU's."""
+        if self.size == 1 or not dist.is_initialized():
+            return True
+        return f"{device.type}:" in dist.get_backend_config(self.given)
+
     def device_for(self, device: torch.device) -> torch.device:
         """`device`, unless it is the CPU and the group can only move tensors between GPUs."""
-        if self.size == 1 or device.type != "cpu" or self._moves(device):
-            return device
-        return self.gpu()
+        return device if device.type != "cpu" or self.moves(device) else self.gpu()
 
     def gpu(self) -> torch.device:
         """This rank's: that of its tables, or of `init_process_group`, or the current one."""
@@ -168,14 +173,18 @@ class Group:
         return self.start_exchange(send, send_sizes, receive_sizes).wait()
 
     def all_reduce(self, tensor: torch.Tensor, largest: bool = False) -> torch.Tensor:
-        """The sum, or the largest value, in place."""
+        """The sum, or the largest value, in place. A CPU tensor goes through the GPU if it must."""
         if self.size > 1:
             op = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
-            dist.all_reduce(tensor, op, group=self.given)
+            device = self.device_for(tensor.device)
+            sent = tensor if device == tensor.device else tensor.to(device)
+            dist.all_reduce(sent, op, group=self.given)
+            if sent is not tensor:
+                tensor.copy_(sent)
         return tensor
 
     def start_sum(self, tensor: torch.Tensor) -> Transfer:
-        """As `all_reduce`, but in the background."""
+        """As `all_reduce`, but in the background, and only on a device that the group `moves`."""
         if self.size == 1:
             return Transfer(tensor)
         return Transfer(tensor, None, dist.all_reduce(tensor, group=self.given, async_op=True))
@@ -212,7 +221,7 @@ class Group:
                 pickled = pickle.dumps(value)
             except Exception as caught:
                 error = caught
-        status = None if error is None else (builtin_type(error), _message(error))
+        status = None if error is None else (shared_type(error), _message(error))
         everyone = self.gather_objects((status, digest(ascii(texts)), pickled))
         for rank, (theirs, _, _) in enumerate(everyone):
             if theirs is not None:
@@ -304,9 +313,6 @@ class Group:
         with _CPU, contextlib.nullcontext() if device == _CPU else torch.cuda.device(device):
             yield
 
-    def _moves(self, device: torch.device) -> bool:
-        return f"{device.type}:" in dist.get_backend_config(self.given)
-
 
 @functools.cache
 def _pause_at_exit() -> None:
@@ -343,13 +349,6 @@ def _first_to_differ(digests: Sequence[int]) -> int:
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     # An empty tensor may have a stride that `view` refuses.
     return tensor.view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
-
-
-def builtin_type(error: Exception) -> type[Exception]:
-    """The nearest type that every rank can unpickle, and make from a message."""
-    if isinstance(error, UnicodeError):
-        return ValueError
-    return next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
 
 
 def _message(error: Exception) -> str:

@@ -20,7 +20,7 @@ from shardemb.state import keyed, streaming
 from shardemb.state import progress as bars
 from shardemb.state.contents import Contents
 from shardemb.state.drift import checksums_of, warn_of_drift
-from shardemb.state.names import finish_lookups, group_of, is_dtensor, table_keys
+from shardemb.state.names import finish_lookups, group_of, is_dtensor, table_keys, whole_of
 from shardemb.state.safetensors_file import DTYPE_NAMES, Form, Writer, replacing
 
 
@@ -137,7 +137,7 @@ class _Export:
             for rows in streaming.rows_of(value):
                 self._append("", {key: rows})
         else:
-            self._append("", {key: value.full_tensor() if is_dtensor(value) else value})
+            self._append("", {key: whole_of(value) if is_dtensor(value) else value})
 
     def _append(self, prefix: str, bands: Mapping[str, torch.Tensor]) -> None:
         def append() -> None:

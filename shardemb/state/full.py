@@ -21,7 +21,7 @@ from shardemb.runtime.group import Facts, Group
 from shardemb.runtime.signals import signals_deferred
 from shardemb.state import keyed
 from shardemb.state.contents import Contents
-from shardemb.state.names import finish_lookups, group_of, is_dtensor, module_versions
+from shardemb.state.names import finish_lookups, group_of, is_dtensor, module_versions, whole_of
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     move.run()
     for key, value in contents.values.items():
         if is_dtensor(value):
-            whole = value.full_tensor()
+            whole = whole_of(value)
             state[key] = _locally(group, partial(_on_cpu, whole if wanted else None))
     if contents.keyed:
         state = dict(_with_keyed(state, contents, not rank0_only))

@@ -134,6 +134,12 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def whole_of(dtensor: Any) -> torch.Tensor:
+    """Collective. Shards that FSDP2 has offloaded to the CPU travel on their mesh's device."""
+    kind = dtensor.device_mesh.device_type
+    return (dtensor if dtensor.device.type == kind else dtensor.to(kind)).full_tensor()
+
+
 def module_versions(model: nn.Module) -> dict[str, dict[str, int]]:
     """What torch notes beside a state dict's keys, under the unsharded model's names."""
     found = module_prefixes(model).values()

@@ -7,7 +7,6 @@ The others remove theirs once they have read that, after which rank 0 may remove
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import json
 import os
@@ -17,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardemb.runtime.group import builtin_type
+from shardemb.runtime.errors import shared_type, type_named
 
 SILENT_SECONDS = 120.0  # after which a rank counts as dead; NFS may show a file a minute late
 _LONGEST_PAUSE = 0.2
@@ -49,7 +48,7 @@ class Reports:
 
     def tell(self, result: Any = None, error: Exception | None = None) -> None:
         """If even that can't be written, the report goes, which the others take for a failure."""
-        failure = error and [builtin_type(error).__name__, str(error)]
+        failure = error and [shared_type(error).__name__, str(error)]
         try:
             self._own.write_text(json.dumps({"result": result, "error": failure}))
         except OSError:
@@ -66,7 +65,7 @@ class Reports:
             raise OSError(f"rank {rank} has died, or can't write to {self._subfolder}")
         if report["error"]:
             kind, message = report["error"]
-            raise getattr(builtins, kind)(message)
+            raise type_named(kind)(message)
         return report["result"]
 
     def wait_until_gone(self, rank: int) -> None:

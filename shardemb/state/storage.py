@@ -21,6 +21,7 @@ import torch
 
 from shardemb.runtime import dcp_index, memory
 from shardemb.runtime.dcp_index import Entry, Item
+from shardemb.runtime.errors import is_out_of_memory
 from shardemb.state import folder
 from shardemb.state.progress import Advance, silent
 
@@ -170,9 +171,9 @@ class Reader:
             elif hashlib.sha256(data).digest() != item.sha256:
                 raise ValueError("its checksum is wrong, or it belongs to another save")
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        except MemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             where = f"{self.path / item.file} is damaged after byte {item.start:,}"
             raise ValueError(f"{where}: {error}") from error
 

@@ -27,7 +27,7 @@ from shardemb.serving.collection import PlainCollection, RootCollection
 from shardemb.serving.tables import PlainTable, QuantizedEmbedding, QuantizedEmbeddingBag
 from shardemb.state import keyed
 from shardemb.state.contents import Contents
-from shardemb.state.names import finish_lookups, group_of, is_dtensor
+from shardemb.state.names import finish_lookups, group_of, is_dtensor, whole_of
 
 _OPTIONS = "num_embeddings", "embedding_dim", "padding_idx", "max_norm", "norm_type", "sparse"
 _FORWARDS = Embedding.forward, EmbeddingBag.forward, EmbeddingCollection.forward
@@ -125,7 +125,7 @@ class _Unsharding:
 
     def gather_dense(self, tensor: Any) -> None:
         """Collective. For one of FSDP2's DTensors."""
-        whole = tensor.full_tensor()
+        whole = whole_of(tensor)
         if self.wanted:
             whole = whole.to("cpu", copy=True)
             is_parameter = isinstance(tensor, nn.Parameter)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardemb.runtime.dcp_index import Item
-from shardemb.runtime.group import builtin_type
+from shardemb.runtime.errors import shared_type
 from shardemb.state import folder, storage
 from shardemb.state import progress as bars
 from shardemb.state.reports import Reports
@@ -68,7 +68,7 @@ class Writing:
         except Exception as error:
             with contextlib.suppress(OSError):  # a full disk then has room for the report
                 os.truncate(self.path / folder.data_file(subfolder, self.rank), 0)
-            raise builtin_type(error)(f"rank {self.rank}: {error}") from error
+            raise shared_type(error)(f"rank {self.rank}: {error}") from error
 
 
 def _as_json(written: storage.Written) -> list[Any]:

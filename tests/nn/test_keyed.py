@@ -272,8 +272,9 @@ def test_casts_and_the_meta_device(on):
     train(tables, optimizer, KEYS)
     before = shardemb.full_state_dict(tables)["t.weight"]
     tables({"t": torch.tensor([1], device=on.device)})["t"].sum().backward()
-    with pytest.raises(RuntimeError, match=r"call step\(\) and zero_grad\(\) first"):
-        tables.double()
+    tables.double()
+    with pytest.raises(RuntimeError, match="'t' was lost when the table was moved or cast"):
+        optimizer.step()
     optimizer.zero_grad(set_to_none=False)
     train(tables.double(), optimizer, [77])
     state = shardemb.full_state_dict(tables)
