@@ -6,8 +6,34 @@
 
 #include "bindings/backends.h"
 
+// Why torch's last call failed. It is null before torch 2.13.
+extern "C" __attribute__((weak, visibility("default"))) const char*
+torch_exception_get_what_without_backtrace();
+
 namespace shardemb {
 namespace {
+
+// Python sees a MemoryError. The stable ABI can't throw torch's own OutOfMemoryError, so for a GPU
+// runtime/errors.py turns this into that, and knows it by its first words.
+class OutOfMemory : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(const std::string& reason) : message_("out of memory: " + reason) {}
+  const char* what() const noexcept override { return message_.c_str(); }
+
+ private:
+  std::string message_;
+};
+
+// An allocation also fails after a fault in an earlier kernel, which a smaller batch won't cure.
+[[noreturn]] __attribute__((noinline, cold)) void fail_to_allocate() {
+  if (!torch_exception_get_what_without_backtrace)
+    throw OutOfMemory("torch's allocator has failed");
+  const std::string reason = torch_exception_get_what_without_backtrace();
+  for (const char* words : {"out of memory", "can't allocate memory"}) {
+    if (reason.find(words) != std::string::npos) throw OutOfMemory(reason);
+  }
+  throw std::runtime_error(reason);
+}
 
 std::optional<DType> castable_dtype(const Tensor& tensor) {
   static const std::pair<int32_t, DType> known[] = {
@@ -130,8 +156,10 @@ Buffer Call::input(const Tensor& given, const char* name) {
   char* data = locate(given, name, false);
   if (!given.is_contiguous() || !is_aligned(data, given)) {
     made_copies_ = true;
-    data = admit(temporaries_.emplace_back(torch::stable::contiguous(torch::stable::clone(given))),
-                 name, false);
+    // Not a clone, whose error wouldn't say that memory has run out.
+    Tensor& copy = temporaries_.emplace_back(empty_like(given));
+    torch::stable::copy_(copy, given);
+    data = admit(copy, name, false);
   }
   return buffer_of(given, name, data);
 }
@@ -168,10 +196,22 @@ void* Call::stream() const { return guard_ ? current_cuda_stream(device_->index)
 
 Tensor Call::empty(int64_t size, int32_t dtype) const {
   const int64_t stride = 1;
+  return empty(1, &size, &stride, dtype);
+}
+
+Tensor Call::empty_like(const Tensor& tensor) const {
+  const auto sizes = tensor.sizes();
+  Ints strides(sizes.size(), 1);
+  for (size_t i = sizes.size(); i-- > 1;) strides[i - 1] = strides[i] * sizes[i];
+  return empty(sizes.size(), sizes.data(), strides.data(), torch_dtype(tensor));
+}
+
+Tensor Call::empty(int64_t dims, const int64_t* sizes, const int64_t* strides,
+                   int32_t dtype) const {
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(1, &size, &stride, dtype, device_->type, device_->index, &handle) !=
-      AOTI_TORCH_SUCCESS) {
-    throw std::bad_alloc();
+  if (aoti_torch_empty_strided(dims, sizes, strides, dtype, device_->type, device_->index,
+                               &handle) != AOTI_TORCH_SUCCESS) {
+    fail_to_allocate();
   }
   return Tensor(handle);
 }

@@ -94,6 +94,8 @@ class Call : public Context {
   };
 
   char* locate(const Tensor& tensor, const char* name, bool written);
+  Tensor empty(int64_t dims, const int64_t* sizes, const int64_t* strides, int32_t dtype) const;
+  Tensor empty_like(const Tensor& tensor) const;  // contiguous
 
   std::optional<Device> device_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;

@@ -17,6 +17,7 @@ from shardemb.engine.key_map import Columns
 from shardemb.engine.keyed_table import ShardedKeys, by_slot
 from shardemb.engine.shards import Shards
 from shardemb.runtime import memory, ops
+from shardemb.runtime.errors import is_out_of_memory, memory_error
 from shardemb.runtime.group import Group
 
 
@@ -144,9 +145,8 @@ def on_all_or_none(group: Group, device: torch.device, grow: Callable[[], object
     try:
         grow()
     except (MemoryError, RuntimeError) as caught:
-        # Torch's allocator for the CPU raises a plain RuntimeError.
-        is_memory = not isinstance(caught, RuntimeError) or "memory" in str(caught).lower()
-        error = MemoryError(f"a keyed table can't grow: {caught}") if is_memory else caught
+        is_memory = is_out_of_memory(caught)
+        error = memory_error("a keyed table can't grow", caught) if is_memory else caught
     failed = error is not None
     if group.size > 1:
         failed = bool(group.all_reduce(torch.full((1,), int(failed), device=device)).item())

@@ -16,6 +16,7 @@ from shardemb.engine.parameter import set_class
 from shardemb.layout.grid import Grid, Rectangle, is_replicated, rectangles_of
 from shardemb.layout.table import Table
 from shardemb.runtime import memory, ops
+from shardemb.runtime.errors import memory_error
 from shardemb.runtime.group import Group
 
 PICKLE_FORMAT = 2
@@ -77,7 +78,7 @@ class ShardedTable:
         try:
             values = memory.zeros(self.local_shape(), spec.dtype, device)
         except (MemoryError, torch.OutOfMemoryError) as error:
-            raise MemoryError(f"the shards of table {spec.name!r} don't fit: {error}") from None
+            raise memory_error(f"the shards of table {spec.name!r} don't fit", error) from None
         self.bind(nn.Parameter(values))
 
     def _start_unlinked(self) -> None:

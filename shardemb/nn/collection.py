@@ -45,7 +45,8 @@ class EmbeddingCollection(KeyedMethods):
 
     Raises:
         TypeError, ValueError: On every rank, if an argument is wrong or differs between ranks.
-        MemoryError: On every rank, if one can't hold its shards.
+        MemoryError: On every rank, if one can't hold its shards. On a GPU it is also a
+            `torch.OutOfMemoryError`.
 
     Example:
         tables = EmbeddingCollection([Table("user", 1000, 16), Table("item", 500, 16)], "row")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import shardemb
+from shardemb.runtime.errors import with_torchs_error
 
 if torch.__version__ < "2.10.0.dev":
     raise ImportError(f"shardemb needs torch 2.10 or newer, but {torch.__version__} is installed")
@@ -31,7 +32,7 @@ def _op(name: str) -> Callable[..., Any]:
     op = getattr(torch.ops.shardemb, name).default
     if not op._schema.returns:  # it writes into its arguments, so there are no shapes to infer
         torch.library.register_fake(op, lambda *args: None, lib=_library)
-    return op._op
+    return with_torchs_error(op._op)
 
 
 initialize = _op("initialize")

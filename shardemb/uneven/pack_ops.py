@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from shardemb.runtime import memory, private
+from shardemb.runtime.errors import with_torchs_error
 from shardemb.uneven.pack_layout import PackLayout, decode, encode, encoded
 
-_pack = torch.ops.shardemb.pack.default
-_pack_and_measure = torch.ops.shardemb.pack_and_measure.default
-_unpack = torch.ops.shardemb.unpack.default
+_pack = with_torchs_error(torch.ops.shardemb.pack.default)
+_pack_and_measure = with_torchs_error(torch.ops.shardemb.pack_and_measure.default)
+_unpack = with_torchs_error(torch.ops.shardemb.unpack.default)
 
 
 def pack_into(shards: Sequence[torch.Tensor], buffer: torch.Tensor, padded: bool) -> None:
