@@ -111,8 +111,8 @@ class GradientSum:
         """The averaged gradients, as torch gives them with `sparse=True`."""
         for table in (self.shards.keyed[t] for t in tables if t in self.shards.keyed):
             raise RuntimeError(
-                f"table {table.name!r} is keyed, so its gradient can't be moved, cast or put back: "
-                "call step() and zero_grad() first"
+                f"table {table.name!r} is keyed, so its gradient can't be put back once it has "
+                "been cleared: call step() first"
             )
         shards, slots = self.shards, self._touched_rows(tables, memory.empty)
         ids, sums = self._coalesce(tables, slots, shards.scale, memory.empty)
