@@ -11,6 +11,7 @@ from workers import GPUS, on_ranks
 
 import shardemb
 from shardemb.runtime import memory, ops
+from shardemb.runtime.errors import with_torchs_error
 
 
 @contextlib.contextmanager
@@ -33,6 +34,14 @@ def test_an_allocation_in_the_bindings(on):
         ops.place_keys(keys, positions)
     ops.place_keys(keys[:4], positions)
     assert len(positions.unique()) == 1
+
+
+@on_ranks(1, kernels=GPUS)
+def test_other_errors_of_an_op_stay_as_they_are(on):
+    broken = with_torchs_error(mock.Mock(side_effect=RuntimeError("an illegal memory access")))
+    with pytest.raises(RuntimeError, match="^an illegal memory access") as raised:
+        broken(torch.ones(1, device=on.device))
+    assert type(raised.value) is RuntimeError
 
 
 @on_ranks(1, kernels=["cpu"])

@@ -30,6 +30,7 @@ _MENTION = re.compile(
 REASONS = {
     r"cli/info.py": "describes the real machine and build",
     r"runtime/order.py:__init__": "runs at import, and tags the ops for torch.compile",
+    r"runtime/errors.py:with_torchs_error": "runs at import",
     r"runtime/memory.py:(empty|zeros|snapshot): return": "for large tensors on the CPU",
     r"nn/prefetch.py:__init__: self.request = Request\(routes, features, sources_of": "for the CPU",
     r"nn/prefetch.py:_hand_over: if self._ready": "for the CPU, where nothing needs ordering",
