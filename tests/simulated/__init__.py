@@ -17,7 +17,7 @@ from torch.utils import checkpoint
 from shardemb.engine import engine
 from shardemb.engine.fusion import FusedLookup
 from shardemb.runtime import deferred
-from simulated import autograd, graphs, memory
+from simulated import autograd, graphs, memory, runtime, scripts
 from simulated.kernels import Kernels
 from simulated.nccl import Network
 from simulated.tensors import Tensors, resolve
@@ -42,6 +42,7 @@ def cuda(emulator, index=0):
     timeline.reset(index)
     hazards = timeline.hazards
     patches = [*_cuda_patches(network), *_torch_patches(tensors), *network.patches()]
+    patches += [*runtime.patches(), *scripts.patches()]
     try:
         with contextlib.ExitStack() as stack:
             for owner, name, value in patches:

@@ -30,12 +30,14 @@ _MENTION = re.compile(
 REASONS = {
     r"cli/info.py": "describes the real machine and build",
     r"runtime/order.py:__init__": "runs at import, and tags the ops for torch.compile",
+    r"runtime/errors.py:with_torchs_error": "runs at import",
     r"runtime/memory.py:(empty|zeros|snapshot): return": "for large tensors on the CPU",
     r"nn/prefetch.py:__init__: self.request = Request\(routes, features, sources_of": "for the CPU",
     r"nn/prefetch.py:_hand_over: if self._ready": "for the CPU, where nothing needs ordering",
     r"nn/ddp_features.py:in_order: future.wait": "for the CPU",
     r"state/unshard.py:make_copy: memo\[id\(value": "alike on every device; tested on the CPU",
-    r"integrations/": "needs the trainers' packages, whose tests run on the CPU in `make compat`",
+    r"integrations/": "needs the trainers' packages, whose tests run in `make compat`",
+    r"serving/tables.py:_expanded: .*(self.bits == 8|_unpack\(|is_scripting)": "is TorchScript",
 }
 
 
