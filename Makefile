@@ -5,6 +5,7 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 COMPAT ?= .venv-compat
 NEWEST ?= .venv-newest
+GPU_PYTHON ?= $(PYTHON)
 WORKERS ?= 2
 BUILD_TOOLS = "setuptools>=77" "cmake>=3.25" ninja "pybind11>=2.12"
 SOURCES = $(shell find csrc -type f) setup.py pyproject.toml
@@ -18,7 +19,7 @@ install = PATH="$(abspath $(1))/bin:$$PATH" SHARDEMB_BUILD_DIR=$(1)/build \
 	TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" $(1)/bin/pip install --no-build-isolation -e ".[$(2)]"
 
 .PHONY: demo test test-slow test-long compat lint format sanitize bench bench-quick \
-	install-check gpu-check gpu-rehearsal clean
+	install-check gpu-check gpu-bundle gpu-rehearsal clean
 
 demo: $(VENV)/installed
 	$(VENV)/bin/torchrun --standalone --nproc-per-node 2 examples/dlrm.py --compare
@@ -61,11 +62,19 @@ install-check: $(VENV)/installed $(NEWEST)/ready
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
 
+# $(GPU_PYTHON) is of the GPU machine's version. Its environment borrows the torch of $(VENV).
+gpu-bundle: $(VENV)/ready
+	$(GPU_PYTHON) -m venv --clear build/gpu-python
+	build/gpu-python/bin/pip install -q $(BUILD_TOOLS)
+	SHARDEMB_CUDA=1 SHARDEMB_BUILD_DIR=build/gpu-wheel-$(notdir $(GPU_PYTHON)) \
+		TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" \
+		$(VENV)/bin/python tools/gpu_bundle.py build/gpu-python/bin/python
+
 gpu-rehearsal: $(VENV)/installed
 	$(VENV)/bin/python tools/gpu_check.py --rehearse $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(PEERS) $(COMPAT) $(NEWEST) build dist *.egg-info shardemb/*.so
+	rm -rf $(VENV) $(PEERS) $(COMPAT) $(NEWEST) build dist gpu-bundle *.egg-info shardemb/*.so
 
 $(VENV)/ready:
 	$(PYTHON) -m venv $(VENV)

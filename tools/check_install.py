@@ -3,15 +3,20 @@
 It builds an sdist, and from that a wheel without CUDA; installs the wheel with pip and with uv; and
 installs from a git URL with nvcc, if there is one, for the default GPU architectures. Each
 environment borrows this Python's torch.
+The GPU check starts from a bundle of that wheel, in an environment that has only torch and numpy.
 Further Pythons, given as arguments, try the same wheel beside their own torch.
 """
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[1]
 PRINT_PACKAGES = "import sysconfig; print(sysconfig.get_path('platlib'))"
@@ -35,17 +40,53 @@ def run(*command: object, cwd: Path, **variables: str) -> str:
     return done.stdout
 
 
-def environment_beside(lender: str, folder: Path) -> Path:
-    """The Python of a new environment that sees the lender's packages, but not its shardemb."""
-    run(lender, "-m", "venv", folder, cwd=folder.parent)
+def environment_beside(lender: str, folder: Path, only: Collection[str] = ()) -> Path:
+    """The Python of a new environment that sees the lender's packages, but not its shardemb.
+
+    With `only`, it sees just those entries of the lender's folder, and has no pip.
+    """
+    run(lender, "-m", "venv", *["--without-pip"] * bool(only), folder, cwd=folder.parent)
     python = folder / "bin/python"
     theirs, ours = (
         Path(run(p, "-c", PRINT_PACKAGES, cwd=folder).strip()) for p in (lender, python)
     )
     for entry in theirs.iterdir():
+        if only and entry.name not in only:
+            continue
         if "shardemb" not in entry.name and not (ours / entry.name).exists():
             (ours / entry.name).symlink_to(entry)
     return python
+
+
+def entries_of(package: str) -> set[str]:
+    """What a package and its dependencies have put into this Python's folder of packages."""
+    entries = {file.parts[0] for file in importlib.metadata.files(package)}
+    for needed in map(Requirement, importlib.metadata.requires(package) or []):
+        if not needed.marker or needed.marker.evaluate({"extra": ""}):
+            entries |= entries_of(needed.name)
+    return entries
+
+
+def start_from_a_bundle(source: Path, wheel: Path, folder: Path) -> None:
+    """Listing the tests imports all that they need. `make gpu-rehearsal` runs the other stages."""
+    bundle = folder / "bundle"
+    make = sys.executable, "tools/gpu_bundle.py", sys.executable, "--folder", bundle
+    print(run(*make, "--wheel", wheel, cwd=source))
+    only = entries_of("torch") | entries_of("numpy")
+    python = environment_beside(sys.executable, folder / "bare", only)
+    if (
+        run(python, "-c", "import importlib.util as u; print(u.find_spec('pytest'))", cwd=folder)
+        != "None\n"
+    ):
+        sys.exit("the environment for the bundle has a pytest of its own")
+    check = python, "tools/gpu_check.py", "--rehearse", "--bundle", bundle, "--minutes", 8
+    output = run(*check, "examples", "one-rank", cwd=source)
+    if f"The extension is the one in {bundle.resolve()}" not in output:
+        sys.exit(f"the check did not use the bundle's wheel:\n{output}")
+    # Their tests would only skip if the bundle lacked a package.
+    trainers = [f"shardemb.integrations.{n}" for n in ("accelerate", "lightning", "transformers")]
+    path = os.pathsep.join(str(source / "build/gpu-check" / n) for n in ("site", "dependencies"))
+    run(python, "-c", f"import {', '.join(trainers)}", cwd=folder, PYTHONPATH=path)
 
 
 def train(python: Path, folder: Path, cuda: bool) -> None:
@@ -80,8 +121,7 @@ def main() -> None:
         run(python, "-m", "pip", "install", wheel, cwd=folder)
         train(python, folder, cuda=False)
         run(python, "-m", "shardemb", "info", cwd=folder / "source")
-        gpu_check = sys.executable, "source/tools/gpu_check.py", "--rehearse"
-        run(*gpu_check, "--wheel", wheel, "build", cwd=folder)
+        start_from_a_bundle(folder / "source", wheel, folder)
         print(
             run(
                 python,

@@ -44,3 +44,7 @@ def choose_tests(tests: Iterable[Launches], seconds: float) -> list[str]:
             break
         needed.append(test)
     return [test.test for test in needed]
+
+
+if __name__ == "__main__":
+    print(*sorted(name for library in sys.argv[1:] for name in kernels_in(Path(library))))

@@ -1,112 +1,144 @@
-"""The GPU check's pytest plugin.
-
-It chooses a stage's tests, prints failures at once, fails a run in which no test passed, and can
-record the kernels that each test launches.
-"""
+"""The GPU check's pytest plugin. It lists the tests of a backend, or runs an `Order` of them."""
 
 import faulthandler
 import json
+import os
 import re
 import signal
-import sys
+import time
+from collections.abc import Generator
 from pathlib import Path
 
+import gpu_selection
 import pytest
+from gpu_jobs import Order
+from gpu_progress import Progress
 
-# Tests of these need torch's caching allocator or the compiler, and take longer than the others.
-GRAPHS = re.compile("graph|captur|stream|prefetch|compil|inductor|opcheck")
+# After one of these, every later call in the process may fail too.
+BROKEN_CONTEXT = re.compile("CUDA error|illegal memory access|misaligned address")
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("gpu check").addoption
-    add("--stage", help="one-rank, graphs, two-ranks or more-ranks")
-    add("--backend", default="cuda", help="the backend whose tests are wanted")
-    add("--share", default="1/1", help="i/n for every n-th test, starting with the i-th")
-    add("--at-most", type=int, help="so many tests, evenly spread")
-    add("--only", type=Path, help="a JSON list of the tests that are wanted")
-    add("--launches", type=Path, help="append each test's kernels here, as lines of JSON")
+    add("--list", nargs=2, metavar=("BACKEND", "FILE"), help="write the backend's tests as JSON")
+    add("--order", type=Path, help="run the tests that this JSON file names")
 
 
-def pytest_configure(config):
-    config.pluginmanager.register(Check(config.option))
-    # A stage that runs out of time shows where it was, even if that is inside a collective.
-    faulthandler.register(signal.SIGTERM, sys.__stderr__, all_threads=False, chain=True)
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.list:
+        config.pluginmanager.register(Listing(*config.option.list))
+    elif config.option.order:
+        config.pluginmanager.register(Running(Order(*json.loads(config.option.order.read_text()))))
 
 
-def stage_of(item, backend):
-    """The stage of a test that runs on `backend`, or None. Each such test has exactly one."""
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if parameters.get("backend", backend) != backend:
-        return None
-    named = any(isinstance(value, str) and value == backend for value in parameters.values())
-    reasons = " ".join(mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
-    if not named and not (backend == "cuda" and re.search("needs? a GPU", reasons)):
-        return None
-    ranks = parameters["size"] if "backend" in parameters and "size" in parameters else 1
-    if ranks > 2:
-        return "more-ranks"
-    if GRAPHS.search(item.nodeid):
-        return "graphs"
-    return "one-rank" if ranks == 1 else "two-ranks"
+class Listing:
+    def __init__(self, backend: str, file: str) -> None:
+        self.backend, self.file = backend, Path(file)
+        self.unusable: list[tuple[str, str, str]] = []
 
-
-class Check:
-    def __init__(self, options):
-        self.options, self.passed, self.finished, self.chosen = options, 0, 0, 0
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            print(f"FAILED to collect {report.nodeid}\n{report.longreprtext}", flush=True)
+            self.unusable.append((report.nodeid, "failed", "it can't be collected"))
+        elif report.skipped:
+            self.unusable.append((report.nodeid, "skipped", _reason_to_skip(report)))
 
     @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items):
-        options = self.options
-        chosen = [item for item in items if stage_of(item, options.backend) == options.stage]
-        if options.launches:
-            chosen = [item for item in chosen if "profil" not in item.nodeid]  # they can't nest
-        if options.only:
-            wanted = set(json.loads(options.only.read_text()))
-            chosen = [item for item in chosen if item.nodeid in wanted]
-        if options.at_most:
-            chosen = chosen[:: -(-len(chosen) // options.at_most) or 1]
-        first, step = map(int, options.share.split("/"))
-        items[:] = chosen[first - 1 :: step]
-        self.chosen = len(items)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        tests = filter(None, (gpu_selection.place(item, self.backend) for item in items))
+        self.file.write_text(json.dumps({"tests": list(tests), "unusable": self.unusable}))
+        items.clear()  # or pytest would print them all
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self.file.exists():  # it says what is wrong, if anything
+            session.exitstatus = pytest.ExitCode.OK
+
+
+class Running:
+    """Results go to the progress file, so any exit status but 0 means that the process broke."""
+
+    def __init__(self, order: Order) -> None:
+        self.order, self.progress = order, Progress(Path(order.progress), order.version)
+        self.reports: list[pytest.TestReport] = []
+        self.kernels: list[str] = []
+        # pytest redirects the standard error while a test runs.
+        self.errors = os.dup(2)
+        # A test that is stopped shows where it was, even if that is inside a collective.
+        faulthandler.register(signal.SIGTERM, self.errors, all_threads=False, chain=True)
+        self.watch()
+
+    def watch(self) -> None:
+        """The watchdog is a thread in C, so it also ends a process that hangs outside Python."""
+        faulthandler.dump_traceback_later(self.order.limit, exit=True, file=self.errors)
+
+    def record(self, test: str, event: str, **details: object) -> None:
+        order = self.order
+        job = order.prefix + test
+        self.progress.record(order.stage, job, event, transport=order.transport, **details)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        found = {item.nodeid: item for item in items}
+        for test in set(self.order.tests) - set(found):
+            self.record(test, "failed", reason="it was listed, but not found again")
+        items[:] = [found[test] for test in self.order.tests if test in found]
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            print(f"FAILED to collect {report.nodeid}\n{report.longreprtext}", flush=True)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self, item):
-        if not self.options.launches:
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if time.monotonic() > self.order.last_start:
+            pytest.exit("the turn is over")
+        self.watch()
+        self.record(item.nodeid, "started")
+        self.reports, self.kernels = [], []
+        result = yield
+        self.record_result(item)
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, object, object]:
+        if not self.order.profile:
             return (yield)
         import torch
         from torch.profiler import ProfilerActivity, profile
 
-        gpu = self.options.backend == "cuda"
+        gpu = torch.cuda.is_available()
         with profile(activities=[ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU]) as seen:
             result = yield
             if gpu:
                 torch.cuda.synchronize()
         # `seen.events()` would take longer than the tests.
         names = {event.name() for event in seen.profiler.kineto_results.events()}
-        item.user_properties.append(("kernels", sorted(n for n in names if "shardemb::" in n)))
+        self.kernels = sorted(name for name in names if "shardemb::" in name)
         return result
 
-    def pytest_runtest_logreport(self, report):
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.reports.append(report)
         if report.failed:
             print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
-        elif report.skipped and not hasattr(report, "wasxfail"):
-            print(f"\nskipped {report.nodeid}: {report.longrepr[2]}", flush=True)
-        elif report.passed and report.when == "call":
-            self.passed += 1
-            if kernels := dict(report.user_properties).get("kernels"):
-                with self.options.launches.open("a") as file:
-                    print(json.dumps([report.nodeid, report.duration, kernels]), file=file)
 
-    def pytest_collectreport(self, report):
-        if report.failed:
-            print(f"\nFAILED to collect {report.nodeid}\n{report.longreprtext}", flush=True)
+    def record_result(self, item: pytest.Item) -> None:
+        if failures := [report.longreprtext for report in self.reports if report.failed]:
+            self.record(item.nodeid, "failed", reason="see its traceback")
+            if BROKEN_CONTEXT.search("".join(failures)):
+                pytest.exit("the other tests get a new process")
+        elif skips := [report for report in self.reports if report.skipped]:
+            self.record(item.nodeid, "skipped", reason=_reason_to_skip(skips[0]))
+        else:
+            seconds = round(sum(report.duration for report in self.reports), 3)
+            event = "unconfirmed" if self.order.confirm else "passed"
+            self.record(item.nodeid, event, seconds=seconds, kernels=self.kernels)
 
-    def pytest_runtest_logfinish(self):
-        self.finished += 1
-        if self.finished % 50 == 0:
-            print(f"\n{self.finished} of {self.chosen} done, {self.passed} passed", flush=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self.watch()  # for a process that can't exit
+        if session.exitstatus != pytest.ExitCode.INTERNAL_ERROR:
+            session.exitstatus = pytest.ExitCode.OK
 
-    def pytest_sessionfinish(self, session):
-        if not self.passed:
-            print("\nno test passed, so nothing was checked", flush=True)
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+def _reason_to_skip(report: pytest.TestReport | pytest.CollectReport) -> str:
+    if hasattr(report, "wasxfail"):
+        return f"it is expected to fail: {report.wasxfail}"
+    return report.longrepr[2].removeprefix("Skipped: ")

@@ -1,6 +1,7 @@
-"""One of torchrun's ranks in the GPU check: `gpu_rank.py nccl|gloo [example.py arguments...]`.
+"""One of torchrun's ranks in the GPU check: `gpu_rank.py [example.py arguments...]`.
 
-Without an example, it tries a few collectives that don't involve shardemb.
+SHARDEMB_TEST_TRANSPORT names nccl or gloo. Without an example, it tries a few collectives that
+don't involve shardemb.
 """
 
 import os
@@ -42,7 +43,7 @@ def run_example(transport: str, path: str, arguments: list[str]) -> None:
 
 
 def main() -> None:
-    transport, *example = sys.argv[1:]
+    transport, example = os.environ["SHARDEMB_TEST_TRANSPORT"], sys.argv[1:]
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if transport == "nccl" and size > (gpus := torch.cuda.device_count()) > 0:
         # NCCL refuses two ranks on one GPU, unless it takes them to be on different machines.
@@ -60,6 +61,6 @@ if __name__ == "__main__":
     try:
         main()
     except (RuntimeError, ValueError) as error:
-        if len(sys.argv) > 2:
+        if len(sys.argv) > 1:
             raise
         sys.exit(f"{type(error).__name__}: {error}")  # a refusal needs no traceback

@@ -1,4 +1,4 @@
-"""Runs the GPU check's commands side by side, and passes their output on as it comes."""
+"""Runs the GPU check's commands, and passes their output on as it comes."""
 
 import contextlib
 import os
@@ -6,10 +6,18 @@ import shutil
 import signal
 import subprocess
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
+
+OUT_OF_TIME = "out of time"
+# How long a command may take to end, once it has been told to.
+STOP_SECONDS = 5
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass
@@ -26,39 +34,20 @@ class Runner:
 
     def __init__(self, report: Path, folder: Path, environment: Mapping[str, str]) -> None:
         self.report, self.folder, self.environment = report, folder, dict(environment)
-        self._lock = threading.Lock()
-        report.write_text("")
+        self._lock, self._interrupted = threading.Lock(), threading.Event()
+        self._processes: set[subprocess.Popen[str]] = set()
 
     def say(self, line: str) -> None:
         with self._lock, self.report.open("a") as file:
             print(line, flush=True)
             print(line, file=file)
 
-    def run(self, steps: Sequence[Step], seconds: float) -> list[str]:
-        """Why each step that failed did so."""
-        deadline, faults = time.monotonic() + seconds, []
-        with contextlib.ExitStack() as stack:
-            started = []
-            for step in steps:
-                if shutil.which(str(step.command[0]), path=self.environment.get("PATH")):
-                    started.append((step, *self._start(step, stack)))
-                else:
-                    faults.append(f"{step.title}: {step.command[0]} is not on PATH")
-            for step, process, reader, lines in started:
-                try:
-                    code = process.wait(max(deadline - time.monotonic(), 0))
-                    fault = f"exit status {code}" if code else None
-                except subprocess.TimeoutExpired:
-                    fault = "out of time"
-                _stop(process)
-                reader.join(5)
-                if fault := fault or step.judge("".join(lines)):
-                    faults.append(f"{step.title}: {fault}")
-        return faults
-
-    def _start(
-        self, step: Step, stack: contextlib.ExitStack
-    ) -> tuple[subprocess.Popen[str], threading.Thread, list[str]]:
+    def run(self, step: Step, seconds: float) -> str | None:
+        """Why the step failed, if it did. That is `OUT_OF_TIME` if it had to be stopped."""
+        if not shutil.which(str(step.command[0]), path=self.environment.get("PATH")):
+            return f"{step.command[0]} is not on PATH"
+        if seconds <= 0:
+            return OUT_OF_TIME
         process = subprocess.Popen(
             list(map(str, step.command)),
             cwd=self.folder,
@@ -69,28 +58,49 @@ class Runner:
             errors="replace",
             start_new_session=True,
         )
-        stack.callback(_stop, process)
+        self._processes.add(process)
         lines: list[str] = []
-
-        def read() -> None:
-            with process.stdout as output:
-                for line in output:
-                    lines.append(line)
-                    if line.strip():
-                        self.say(f"[{step.title}] {line.rstrip()}")
-
-        reader = threading.Thread(target=read, daemon=True)
+        reader = threading.Thread(target=self._read, args=(step, process, lines), daemon=True)
         reader.start()
-        return process, reader, lines
+        try:
+            code = process.wait(0 if self._interrupted.is_set() else seconds)
+            fault = f"exit status {code}" if code else None
+        except subprocess.TimeoutExpired:
+            fault = OUT_OF_TIME
+        finally:
+            _stop(process)
+            self._processes.discard(process)
+        reader.join(1)
+        if self._interrupted.is_set():
+            raise InterruptedError  # so that the step isn't blamed for how it ended
+        return fault or step.judge("".join(lines))
+
+    def side_by_side(self, work: Callable[[T], R], parts: Iterable[T], lanes: int) -> list[R]:
+        """`work` may call `run`. An exception here, such as Ctrl-C's, stops all those steps."""
+        with ThreadPoolExecutor(lanes) as pool:
+            try:
+                return list(pool.map(work, parts))
+            except BaseException:
+                self._interrupted.set()
+                for process in list(self._processes):
+                    _stop(process)
+                raise
+
+    def _read(self, step: Step, process: subprocess.Popen[str], lines: list[str]) -> None:
+        with process.stdout as output:
+            for line in output:
+                lines.append(line)
+                if line.strip():
+                    self.say(f"[{step.title}] {line.rstrip()}")
 
 
 def _stop(process: subprocess.Popen[str]) -> None:
     """End a command and all that it started. A rank left in a collective would hold the GPU."""
     if process.poll() is None:
         # torchrun's ranks have process groups of their own, and it passes this signal on to them.
-        os.killpg(process.pid, signal.SIGTERM)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(5)
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait(STOP_SECONDS)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
