@@ -18,6 +18,11 @@ import shardemb
 from shardemb.engine import bands
 from shardemb.nn import table_view
 
+compiles_views = pytest.mark.skipif(
+    torch.__version__ < "2.12",
+    reason="the compiler of torch 2.11 raises for .weight.T and .weight.data of a sharded table",
+)
+
 
 class Square(torch.autograd.Function):
     @staticmethod
@@ -110,6 +115,7 @@ def test_lookups_and_output_layers_gather_nothing(on):
         train_both(on, *twins(on, lambda: Uses(SHARDED.values()), "column"))
 
 
+@compiles_views
 @on_ranks(2, kernels=["cpu", "cuda"])
 def test_reads_compile_into_one_graph(on):
     torch.compiler.reset()
@@ -249,6 +255,7 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(on):
     assert_same(plain, table)
 
 
+@compiles_views
 @on_ranks(2, kernels=["cpu"])
 def test_a_write_in_compiled_code_is_applied_or_raises(on):
     def applied(table):
