@@ -48,7 +48,7 @@ def time_both(bench: Bench, names: tuple[str, str], rows: int, count: int) -> No
             query = queries[turn % 64].clone().requires_grad_()
             loss = loss_of(query, targets[turn % 64])
             loss.backward()
-            weight.grad = table.shard.grad = None
+            weight.grad = table.weight.grad = None
             return [loss.detach(), query.grad]
 
         return call
@@ -92,6 +92,6 @@ def measure(rank: int, ranks: int, rows: int, folder: str) -> None:
         queries = table(targets)
         table.cross_entropy(queries, targets).backward()
         table.topk(queries, 10), table.rank(queries, targets)
-    Path(folder, str(rank)).write_text(str(resident("VmHWM") - before - table.shard.nbytes))
+    Path(folder, str(rank)).write_text(str(resident("VmHWM") - before - table.weight.nbytes))
     if ranks > 1:
         dist.destroy_process_group()

@@ -1,6 +1,6 @@
 """Sharded embedding tables for PyTorch that train exactly as unsharded ones do."""
 
-from shardemb import compatibility, optim
+from shardemb import optim
 from shardemb.layout.grid import Grid
 from shardemb.layout.plan import Plan
 from shardemb.layout.table import KeyedTable, Table
@@ -11,7 +11,7 @@ from shardemb.nn.data_parallel import data_parallel
 from shardemb.nn.embedding import Embedding, EmbeddingBag
 from shardemb.optim.clip import clip_grad_norm_
 from shardemb.optim.scaler import GradScaler
-from shardemb.planner.make_plan import make_plan
+from shardemb.planner.make_plan import make_plan, plan_of
 from shardemb.state.export import export
 from shardemb.state.full import full_state_dict, load_full_state_dict
 from shardemb.state.loading import load
@@ -24,9 +24,7 @@ from shardemb.uneven.gather import all_gather, reduce_scatter
 from shardemb.uneven.pack import pack, unpack
 from shardemb.uneven.pack_layout import PackLayout
 
-__version__ = "0.1.0"
-
-compatibility.install()
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",
@@ -54,6 +52,7 @@ __all__ = [
     "optim",
     "pack",
     "parallelize",
+    "plan_of",
     "reduce_scatter",
     "reshard",
     "save",

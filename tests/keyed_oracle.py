@@ -20,7 +20,7 @@ def optimizer_for(rule, parameters, decay=0.0):
 
 def initial_rows(module, spec):
     """Of all `KEYS`. `module` must have stored none. Other tests check these against a Table's."""
-    keys = torch.tensor(KEYS, device=module.shard(spec.name).device)
+    keys = torch.tensor(KEYS, device=module.weight(spec.name).device)
     feature = spec.features[0]
     with torch.no_grad():
         rows = module({feature: keys}, features=[feature])[feature]

@@ -44,7 +44,7 @@ def grid(rows, columns):
 def whole(module, name, like=None):
     """A table as one float64 matrix; or `like`, which has the shape of the table's Parameter."""
     cells = module.local_shards(name)
-    flat = (module.shard(name) if like is None else like).detach().to_dense().cpu().flatten()
+    flat = (module.weight(name) if like is None else like).detach().to_dense().cpu().flatten()
     matrix = torch.zeros(cells[-1].rows.stop, cells[-1].columns.stop, dtype=torch.float64)
     for cell, values in zip(cells, flat.split([c.values.numel() for c in cells]), strict=True):
         matrix[block_of(cell)] = values.view(cell.values.shape)
@@ -91,7 +91,7 @@ class Case:
         self.weights = {}
         for table in self.tables:
             if rng.random() < 0.25:
-                parameter = self.module.shard(table.name)
+                parameter = self.module.weight(table.name)
                 parameter.data = unaligned(parameter.data)
             values = self.values((table.rows, table.dim), table.dtype)
             for cell in self.module.local_shards(table.name):
@@ -150,7 +150,7 @@ class Case:
         for ours, theirs, dtype in self.learned:
             assert_close(ours.grad, theirs.grad, coarsest(ours.dtype, dtype))
         for table in self.tables:
-            gradient = self.module.shard(table.name).grad
+            gradient = self.module.weight(table.name).grad
             assert gradient.is_sparse == table.sparse
             ours = whole(self.module, table.name, gradient)
             assert_close(ours, self.weights[table.name].grad, table.dtype)
@@ -240,7 +240,7 @@ def retrieve(device, dtype=torch.float32):
     loss.backward()
     excluded = ids.flip(0)[:, None]
     best = table.topk(weight[:2], 3, exclude=excluded)
-    return [loss, table.shard.grad, *best, table.rank(weight[:2], ids, exclude=excluded)]
+    return [loss, table.weight.grad, *best, table.rank(weight[:2], ids, exclude=excluded)]
 
 
 def train_keyed(device, dtype=torch.float32, alone=None):

@@ -32,6 +32,13 @@ def new_anchor(
     engine: Callable[[], Any], parameters: Sequence[torch.Tensor], reach: Reach
 ) -> torch.Tensor:
     """`engine` is a weak reference, because the collector can't see through autograd's nodes."""
+    with private.no_overrides():
+        return _new_anchor(engine, parameters, reach)
+
+
+def _new_anchor(
+    engine: Callable[[], Any], parameters: Sequence[torch.Tensor], reach: Reach
+) -> torch.Tensor:
     device = parameters[0].device
     reached = parameters if reach is None else [parameters[table] for table in reach]
     frozen = [parameter for parameter in reached if not parameter.requires_grad]
@@ -62,7 +69,7 @@ def _within_capture(parameter: torch.Tensor) -> torch.autograd.graph.Node:
         values = parameter.data
         # Torch makes another accumulator after a cast.
         other = torch.float32 if values.dtype == torch.float64 else torch.float64
-        parameter.data = values.new_empty(0, dtype=other)
+        parameter.data = private.wrapper(type(values), values.shape, other, values.device)
         parameter.data = values
         accumulator = get_gradient_edge(parameter).node
         accumulator.metadata[_STREAM] = streams.current(parameter.device)

@@ -12,6 +12,7 @@ from shardemb.engine.anchor import Reach
 from shardemb.engine.engine import Engine
 from shardemb.engine.gradient import TableGradients
 from shardemb.runtime import memory, private
+from shardemb.tensor.reading import refuse_double_backward
 
 Gradients = Sequence[torch.Tensor | None]
 # How to keep a gradient past backward, since its owner may write to it again; None if none is kept.
@@ -82,8 +83,3 @@ class _Eager(torch.autograd.Function):
 
 
 _apply = private.direct_apply(_Eager)
-
-
-def refuse_double_backward() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("shardemb's modules don't support create_graph=True")

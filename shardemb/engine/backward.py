@@ -52,7 +52,7 @@ def send_gradients(
     its sender used, and an owner passes over the others.
     """
     shards, headers, group = route.shards, forward.headers, route.shards.group
-    group.enter(f"the backward of {route.label}" if group.debugging else "")
+    group.enter_quietly(f"the backward of {route.label}" if group.debugging else "")
     staged = *route.description, workspace, forward.shape
     used: list[bool] = []  # by feature; empty if all are
     if unused or not all(forward.trained):

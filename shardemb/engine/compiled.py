@@ -19,6 +19,7 @@ from shardemb.engine.outputs import UNKNOWN
 from shardemb.layout.table import TABLE_DTYPES
 from shardemb.runtime import memory, tracing
 from shardemb.runtime.order import OrderedOp, Tensors
+from shardemb.tensor.sharded import ShardedTensor
 
 _OUTPUT_DTYPES = *TABLE_DTYPES, torch.int64
 
@@ -105,7 +106,7 @@ class _RunningCall:
         self.versions = self.current_versions()
 
     def current_versions(self) -> list[int]:
-        return [tracing.version_of(t) for t in self.saved if isinstance(t, torch.nn.Parameter)]
+        return [tracing.version_of(t) for t in self.saved if isinstance(t, ShardedTensor)]
 
 
 def _run_start(

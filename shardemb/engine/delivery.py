@@ -15,6 +15,7 @@ from shardemb.engine.pending import PendingGradients
 from shardemb.engine.reduce import GradientSum
 from shardemb.engine.shards import Shards
 from shardemb.runtime import memory
+from shardemb.tensor.sharded import ShardedTensor
 
 # By table: whether this pass adds to its `.grad`, or None if `autograd.grad` asks for it.
 Accumulates = Mapping[int, bool | None]
@@ -39,8 +40,14 @@ def deliver(
     for table in _tables_of(shards, gradients):
         if shards.parameters[table].requires_grad:
             accumulated = True if accumulates is None else accumulates[table]
-            if accumulated and shards.tables[table].has_compact_gradient():
+            if accumulated and shards.tables[table].optimizers:
                 compact.add(table)
+            elif accumulated and table in shards.keyed:
+                raise RuntimeError(
+                    f"table {shards.tables[table].name!r} is keyed, and no optimizer from "
+                    "shardemb.optim holds it, so it would never store a key. Make that optimizer "
+                    "before the first backward, or freeze the table."
+                )
             elif accumulated is None and table in shards.keyed:
                 raise RuntimeError(
                     f"table {shards.tables[table].name!r} is keyed, so autograd.grad has no tensor "
@@ -82,10 +89,10 @@ def _for_torch(
         dense[table] = dense[table].add_(share) if table in dense else share
     for gradient in sparse:
         for table in set(gradient.dense_tables).intersection(gradient.tables or ()) - dense.keys():
-            like = shards.parameters[table]
+            like = shards.locals[table]
             dense[table] = memory.empty(like.shape, like.dtype, like.device).zero_()
     total, others = GradientSum(shards, sparse), sorted(tables - dense.keys())
     coo = dict(zip(others, total.as_coo(others), strict=True)) if others else {}
     if dense and sparse:
         total.add_to(sorted(dense), [dense[table] for table in sorted(dense)])
-    return coo | dense
+    return {t: ShardedTensor(local, shards.tables[t].place) for t, local in (coo | dense).items()}

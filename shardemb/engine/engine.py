@@ -54,15 +54,10 @@ class Engine:
 
     def shards(self) -> Shards:
         """Those of the tables as they are now."""
-        shards = self._shards
-        with private.no_overrides():
-            if shards is not None and not shards.is_unchanged():
-                for table in self.tables:
-                    table.bind(table.parameter)
-            return self._shards or self._describe_shards()
+        return self._shards or self._describe_shards()
 
     def _describe_shards(self) -> Shards:
-        with self._building, torch.inference_mode(False):
+        with self._building, torch.inference_mode(False), private.no_overrides():
             if self._shards is None:
                 shards = Shards(self.tables)
                 noise = [(table.seed, table.updates) for table in self.tables]
@@ -76,9 +71,10 @@ class Engine:
         return self._shards is not None and shards in (None, self._shards)
 
     def forget_shards(self) -> None:
-        """A table has another Parameter, grid, dtype or device."""
+        """Call this before a table gets another Parameter, grid, dtype or device."""
         if self._shards is not None:
-            self.pending.make_ordinary()
+            with private.no_overrides():
+                self.pending.make_ordinary()
             for table, (_, updates) in zip(self.tables, self.noise.tolist(), strict=True):
                 table.remember_updates(updates)
             del self.pending
@@ -89,13 +85,15 @@ class Engine:
 
     def label(self) -> str:
         """Names the engine alike on every rank, and unlike any other there."""
+        names = ", ".join(repr(table.name) for table in self.tables[:3])
+        more = f" and {len(self.tables) - 3} more" if len(self.tables) > 3 else ""
+        return f"{names}{more} ({self.identity()})"
+
+    def identity(self) -> str:
         origin = self.tables[0].origin
         if self._copy is None:
             self._copy = origin.copy_number(self.tables[0].name)
-        names = ", ".join(repr(table.name) for table in self.tables[:3])
-        more = f" and {len(self.tables) - 3} more" if len(self.tables) > 3 else ""
-        copy = f", copy {self._copy}" if self._copy else ""
-        return f"{names}{more} (module {origin.number}{copy})"
+        return f"module {origin.number}" + (f", copy {self._copy}" if self._copy else "")
 
     def send_waiting(self) -> None:
         """Collective, if any fused calls wait. Call this before a table is changed."""
@@ -113,7 +111,7 @@ class Engine:
     def anchor(self, reach: Reach) -> torch.Tensor:
         """The one tensor through which autograd reaches these tables' Parameters."""
         # Autograd runs a node on the stream on which it was made, so each stream needs its own.
-        device = self.tables[0].parameter.device
+        device = self.tables[0].local.device
         where = streams.current(device), streams.is_capturing(device)
         known = self._anchors.get(reach)
         if known is None or known[1] != where:
@@ -152,7 +150,7 @@ class Engine:
 
     def keeps_gradients(self) -> bool:
         """Whether a gradient may outlive the backward pass that it came from."""
-        return self._all_compact() or any(table.has_compact_gradient() for table in self.tables)
+        return self._all_compact() or any(table.optimizers for table in self.tables)
 
     def _all_compact(self) -> bool:
         """Whether shardemb's optimizers hold every table. It stays true while they all live."""

@@ -15,7 +15,7 @@ _INT64 = torch.iinfo(torch.int64)
 
 def count_keys(table: ShardedKeys, own: int) -> int:
     """Collective. The sum of a number that the holders of a row's columns have in common."""
-    mine = torch.full((1,), own * table.counts_keys(), device=table.parameter.device)
+    mine = torch.full((1,), own * table.counts_keys(), device=table.local.device)
     return int(table.group.all_reduce(mine))
 
 

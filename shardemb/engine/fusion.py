@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 import itertools
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,13 +19,13 @@ import torch
 
 from shardemb.engine import delivery
 from shardemb.engine.anchor import Reach
-from shardemb.engine.engine import Engine, by_engine
+from shardemb.engine.engine import Engine
 from shardemb.engine.lookup import Lookup
 from shardemb.engine.request import Request
 from shardemb.engine.route import Counts, Routes
 from shardemb.engine.shards import Shards
 from shardemb.engine.source import Feature, Sources
-from shardemb.engine.table import ShardedTable, table_of
+from shardemb.engine.table import ShardedTable
 from shardemb.layout.table import Table
 from shardemb.runtime import memory, private, streams, tracing
 from shardemb.runtime.deferred import Slot
@@ -34,8 +33,6 @@ from shardemb.runtime.deferred import Slot
 # A loop that reads no result would otherwise collect calls without end.
 MOST_WAITING = 4096
 _SPARE_ROUTES = 64
-
-_fusions: weakref.WeakSet[Fusion] = weakref.WeakSet()
 
 
 class Waiting(NamedTuple):
@@ -62,7 +59,6 @@ class Fusion(Engine):
         self._counts: Counts | None = None
         # By the calls' tables and the ids of their specs, which it keeps alive.
         self._routes: dict[object, tuple[Routes, list[str], list[Table]]] = {}
-        _fusions.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without tables. Those of the modules that are copied with it join it."""
@@ -156,7 +152,7 @@ class FusedLookup:
         self._slots: list[Slot] = []  # those of the calls
         self._derived: list[Slot] = []  # those of their views and casts
         self._steps: list[Callable[[], None]] = []
-        self._device = device = fusion.tables[0].parameter.device
+        self._device = device = fusion.tables[0].local.device
         self._stream = streams.current(device)
         self._is_captured = streams.is_capturing(device)
 
@@ -249,19 +245,12 @@ class FusedLookup:
             self.fusion.leave(None, self._lookup.backward(self._saved, given, keep)[1])
 
 
-def send_waiting_on(parameters: Iterable[torch.Tensor]) -> None:
-    """Collective, if calls wait for the tables among `parameters`, which are about to change."""
-    if _fusions and any(fusion.waiting for fusion in _fusions):
-        for engine, _ in by_engine(filter(None, map(table_of, parameters))):
-            engine.finish_lookup()
-
-
 def _as_features(calls: Sequence[Waiting]) -> Iterator[Feature]:
     seen = Counter[str]()
     for table, spec, *_ in calls:
         seen[spec.name] += 1
         name = spec.name if seen[spec.name] == 1 else f"{spec.name} (call {seen[spec.name]})"
-        yield Feature(name, table.number, dataclasses.replace(spec, dtype=table.parameter.dtype))
+        yield Feature(name, table.number, dataclasses.replace(spec, dtype=table.local.dtype))
 
 
 def _joined(_: object, calls: Sequence[Waiting]) -> Sources:

@@ -25,13 +25,14 @@ class SparseGradient(NamedTuple):
     skip: torch.Tensor | None = None  # not 0 if the batch had a fault that the host hasn't seen
     static: bool = False  # so nothing may be read from the device for its sake
     padded: bool = False  # it is expected to have far fewer than `most_entries`
+    sums: Sequence[torch.Tensor] | None = None  # if it is merged: each shard's touched rows
 
     def limited_to(self, tables: set[int]) -> SparseGradient:
         return self._replace(tables=tables if self.tables is None else tables & self.tables)
 
 
 class DenseGradient(NamedTuple):
-    """A gradient with the shape of a table's Parameter, likewise not averaged. It has no ids."""
+    """A gradient with the shape of a table's local values, likewise not averaged. It has no ids."""
 
     table: int
     values: torch.Tensor
@@ -59,7 +60,7 @@ def any_of(flags: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
 
 
 def as_sparse(shards: Shards, number: int, gradient: torch.Tensor) -> SparseGradient:
-    """From a tensor like a table's Parameter. A dense one touches every row, a COO one its own."""
+    """From a tensor like a table's local values. A dense one touches every row, a COO one its own."""
     table, ids = shards.tables[number], []
     if not gradient.is_sparse:
         rows = table.views(gradient.contiguous())

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from shardemb.engine.key_map import Columns
-from shardemb.engine.keyed_table import KeyedContents
+from shardemb.engine.keyed_table import KeyedContents, ShardedKeys
+from shardemb.tensor.sharded import ShardedTensor
 
 WAITING = "waiting_"
 _STORED, _WAITING = ("keys", "weight", "last_steps"), ("keys", "counts", "last_steps")
@@ -20,6 +21,25 @@ def flattened(contents: KeyedContents) -> Columns:
     fields |= {WAITING + name: contents.waiting[name] for name in _WAITING}
     numbers = {"steps": contents.steps, "seed": contents.seed}
     return fields | {name: torch.tensor(value, device="cpu") for name, value in numbers.items()}
+
+
+def labelled(columns: Columns, table: ShardedKeys) -> Columns:
+    """For a state dict. Each of several ranks has other keys, so its entries say whose they are."""
+    if table.group.size == 1:
+        return columns
+    return {n: ShardedTensor(v, table.place) if v.dim() else v for n, v in columns.items()}
+
+
+def unlabelled(columns: Mapping[str, Any], table: ShardedKeys) -> Columns:
+    labels = [values for values in columns.values() if isinstance(values, ShardedTensor)]
+    if any(values._place != table.place for values in labels) or not (
+        labels or table.group.size == 1
+    ):
+        raise RuntimeError(
+            f"table {table.name!r} is keyed, so a state dict of it fits only the rank and layout "
+            "that made it. Use shardemb.save and shardemb.load, which take any."
+        )
+    return {n: v._local if isinstance(v, ShardedTensor) else v for n, v in columns.items()}
 
 
 def parsed(state: Mapping[str, Any], prefix: str, width: int, seed: int) -> KeyedContents:

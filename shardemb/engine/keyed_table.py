@@ -13,11 +13,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import nn
 
 from shardemb._C import wire
 from shardemb.engine.key_map import Columns, KeyMap
-from shardemb.engine.parameter import set_class
 from shardemb.engine.table import ShardedTable
 from shardemb.layout.grid import Grid
 from shardemb.layout.table import KeyedTable, sum_dtype
@@ -55,34 +53,39 @@ class ShardedKeys(ShardedTable):
         self.version = 0  # grows whenever slots may have changed
 
     def local_shape(self) -> tuple[int, ...]:
-        return 0, len(self.columns)
+        return 0, self.dim
 
-    def set_grid(self, grid: Grid) -> None:
-        super().set_grid(grid)
+    def _set_grid(self, grid: Grid) -> None:
+        super()._set_grid(grid)
         self.columns, self.positions = range(0), range(0)
         if self.rectangles:
             ((rows, self.columns),) = self.rectangles
             self.positions = range(*(position_at(row, grid) for row in (rows.start, rows.stop)))
-        if hasattr(self, "parameter"):
-            set_class(self.parameter, True)
 
-    def bind(self, parameter: nn.Parameter) -> None:
-        """The keys follow a cast or a move."""
+    def bind(self, parameter: Any) -> None:
+        self._move_keys(parameter._local)
+        super().bind(parameter)
+
+    def rebind(self, local: torch.Tensor) -> None:
+        self._move_keys(local)
+        super().rebind(local)
+
+    def _move_keys(self, like: torch.Tensor) -> None:
+        """They follow a cast or a move."""
         before = self.contents() if hasattr(self, "stored") else None
         was = None if before is None else before.stored["weight"]
-        if was is None or (was.dtype, was.device) != (parameter.dtype, parameter.device):
-            if before is None or was is None or was.is_meta or parameter.is_meta:
-                before = self.nothing(parameter)
-            self.stored, self.waiting = self.maps_of(before, parameter)
+        if was is None or (was.dtype, was.device) != (like.dtype, like.device):
+            self._forget_shards()
+            if before is None or was is None or was.is_meta or like.is_meta:
+                before = self.nothing(like)
+            self.stored, self.waiting = self.maps_of(before, like)
             self.stale = 0
-        super().bind(parameter)
-        set_class(parameter, True)
 
-    def views(self, values: torch.Tensor | None = None) -> NoReturn:
+    def views(self, local: torch.Tensor | None = None) -> NoReturn:
         raise TypeError(NO_MATRIX.format(self.name))
 
     def initialize(self, std: float, padding_idx: int | None) -> None:
-        self.replace(self.maps_of(self.nothing(self.parameter), self.parameter), 0, self.seed)
+        self.replace(self.maps_of(self.nothing(self.local), self.local), 0, self.seed)
 
     def kernel_values(self) -> torch.Tensor:
         return self.stored.columns["weight"]

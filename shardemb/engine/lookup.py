@@ -154,9 +154,9 @@ class Lookup(Call):
         route, group, device = self.route, self.route.shards.group, self.route.shards.device
         late, skip = status.defers_errors(device), request.report[:1]
         if request.ahead:
-            group.enter(f"the lookup with {request.describe()}" if group.debugging else "")
+            group.enter_quietly(f"the lookup with {request.describe()}" if group.debugging else "")
             if group.size > 1 and not late and not have_same_tag(group, device, request.tag):
-                status.raise_on_all(group, None, request.describe())
+                group.raise_on_all(None, request.describe())
         if route.static and ids is not None:
             ops.check_peers(*route.description, request.incoming, False, ids, request.tag, skip)
         if late and (route.static or (ids is not None and group.size > 1)):
@@ -164,7 +164,7 @@ class Lookup(Call):
             self._skip = skip
         elif route.static and skip.item():
             error = request.error or route.error_in(request.report.tolist())
-            status.raise_on_all(group, error, request.describe())
+            group.raise_on_all(error, request.describe())
 
     def _count_entries(self, asked: Sequence[Any]) -> Callable[[], list[int]]:
         """The most entries that each shard gets. With static shapes that never changes."""

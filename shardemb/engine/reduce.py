@@ -113,7 +113,7 @@ class GradientSum:
         torch.autograd.graph.increment_version(self._parameters(tables))
 
     def add_to(self, tables: list[int], targets: list[torch.Tensor]) -> None:
-        """Add the averaged gradients to tensors like the tables' Parameters."""
+        """Add the averaged gradients to tensors like the tables' local values."""
         self._run(ops.add_rows, tables, targets, self.shards.scale, keep=None)
 
     def as_coo(self, tables: list[int]) -> list[torch.Tensor]:
@@ -129,6 +129,13 @@ class GradientSum:
             _coo(shards, table, [(ids[s], sums[s]) for s in shards.of_table[table]])
             for table in tables
         ]
+
+    def touched(self, table: int) -> list[torch.Tensor]:
+        """Collective for a keyed table. The averaged gradients of each shard's touched rows."""
+        self.find_slots([table])
+        slots = self._touched_rows([table], memory.empty)
+        sums = self._coalesce([table], slots, self.shards.scale, memory.empty)[1]
+        return [sums[shard] for shard in self.shards.of_table[table]]
 
     def merged(self) -> SparseGradient:
         """Collective. The same sum as one gradient, with one row for each touched row."""
@@ -160,6 +167,7 @@ class GradientSum:
             load=load,
             skip=self.skip(),
             static=static,
+            sums=sums,
         )
 
     def summed_over_ranks(self) -> tuple[SparseGradient, Transfer]:
@@ -264,10 +272,7 @@ class GradientSum:
             allocate((count, shard.width), shards.sum_dtype_of(shard), shards.device)
             for count, shard in zip(slots, shards.local, strict=True)
         ]
-        like = None
-        if not shards.is_unchanged():
-            like = [shards.parameters[t].to(shards.device, shards.dtypes[t]) for t in tables]
-        self._run(ops.coalesce, tables, like, ids, sums, scale, keep=None)
+        self._run(ops.coalesce, tables, None, ids, sums, scale, keep=None)
         return ids, sums
 
 
@@ -287,7 +292,7 @@ def _coo(
         # Always a new tensor: all tables' ids share a buffer, and torch resizes indices in place.
         indices, values = parts[0][0] - rectangles[0].rows.start, parts[0][1]
     else:
-        # The Parameter is flat, so each element has an index.
+        # The local values are flat, so each element has an index.
         elements, at = [torch.empty(0, dtype=torch.int64, device=device)], 0
         for (ids, _), rectangle in zip(parts, rectangles, strict=True):
             width = len(rectangle.columns)
@@ -301,7 +306,7 @@ def _coo(
     return torch.sparse_coo_tensor(
         indices.unsqueeze(0),
         values,
-        shards.parameters[number].shape,
+        shards.locals[number].shape,
         dtype=dtype,
         device=device,
         is_coalesced=True,

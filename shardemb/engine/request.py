@@ -60,12 +60,12 @@ class Request:
                 self._stage(route, parse(route, batch))
             except Exception as caught:
                 error = caught
-        group.enter(self.describe() if group.debugging else "")
+        group.enter_quietly(self.describe() if group.debugging else "")
         device = routes.shards.device
         # Other features have other sizes, which nothing else would tell the ranks in time.
         compares = routes.static and names is not None and not status.defers_errors(device)
         if compares and group.size > 1 and not (have_same_tag(group, device, self.tag) and route):
-            status.raise_on_all(group, error, self.describe())
+            group.raise_on_all(error, self.describe())
         route = route or routes.latest
         if route is not None and route.first is not None:
             self._keep_first_sizes(route, route.first, error)
@@ -74,7 +74,7 @@ class Request:
         else:
             if group.size > 1:
                 exchange_headers(group, bare_headers(group, device, 0, wire.FAILED))
-            status.raise_on_all(group, error, "")
+            group.raise_on_all(error, "")
         if self.route.sends_ids:
             self._send_ids()
 
@@ -177,7 +177,7 @@ class Request:
                 route.counts.add_bytes(8 * wire.HEADER_WORDS * (group.size - 1))
         self.flags = headers.flags()
         if self.flags & wire.FAILED or headers.received(wire.TAG).count(self.tag) < group.size:
-            status.raise_on_all(group, route.error_in(words), self.describe())
+            group.raise_on_all(route.error_in(words), self.describe())
         self.learns = bool(self.flags & wire.LEARNS_WEIGHTS)
         counts = words[wire.REPORT_WORDS : start]
         if self.buffers is None:

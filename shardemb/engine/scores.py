@@ -11,7 +11,6 @@ from shardemb.engine.anchor import reach_of
 from shardemb.engine.autograd import Call, Gradients, Keep
 from shardemb.engine.engine import Engine
 from shardemb.engine.gradient import DenseGradient, TableGradient
-from shardemb.engine.whole import rectangles_by_rank
 from shardemb.layout import grid as grids
 from shardemb.layout.table import sum_dtype
 from shardemb.uneven.tensors import exchange_tensors
@@ -32,27 +31,26 @@ class ScoresCall(Call):
         self, engine: Engine, number: int, query: Any, autocast: torch.dtype | None
     ) -> None:
         table = engine.tables[number]
-        engine.group.enter(f"scores of {table.name!r}")
-        self.engine, self._dtype = engine, autocast or table.parameter.dtype
+        self.engine, self._dtype = engine, autocast or table.local.dtype
         self._table, self._query = table, query
         self.reach = reach_of([number], len(engine.tables))
         self.trained = self.reach if table.parameter.requires_grad else ()
-        group, device = table.group, table.parameter.device
+        group = table.group
         self._replicated = grids.is_replicated(table.grid)
-        self._held = rectangles_by_rank(table)
+        self._held = table.place.by_rank()
         # Partial products travel unrounded.
         cut = grids.block_counts(table.grid) != (1, 1)
         self._working = sum_dtype(self._dtype) if cut else self._dtype
 
         error = self._refusal(query, autocast is not None)
         count = -1 if error else query.shape[:-1].numel()
-        # One word says both how many queries a rank has, and whether they want a gradient.
-        words = [2 * count + (not error and query.requires_grad)]
-        if group.size > 1:
-            ones = [1] * group.size
-            mine = torch.full((group.size,), words[0], device=device)
-            words = group.exchange(mine, ones, ones).tolist()
-        self._counts, self._requires_grad = [w // 2 for w in words], any(w % 2 for w in words)
+        words = [(count, not error and query.requires_grad)] * group.size
+        if group.size > 1 and group.is_capturing():
+            raise RuntimeError(
+                "scores reads its sizes from the GPU, which a CUDA graph can't capture"
+            )
+        everyone = group.enter(f"scores of {table.label()}", words)
+        self._counts, self._requires_grad = [n for n, _ in everyone], any(g for _, g in everyone)
         if -1 in self._counts:
             group.agree(error)
         self._shape, self._query_dtype = query.shape, query.dtype
@@ -79,7 +77,7 @@ class ScoresCall(Call):
         table, count, (gradient,) = self._table, self._counts[self._table.group.rank], gradients
         if gradient is None:
             return [None], []
-        table.group.enter(f"the backward of scores of {table.name!r}")
+        table.group.enter_quietly(f"the backward of scores of {table.name!r}")
         with torch.autocast(gradient.device.type, enabled=False):
             parts = self._spread(gradient.reshape(count, table.rows), _ROWS)
             products = [g @ w for g, w in zip(parts, self._weights(), strict=True)]
@@ -87,7 +85,7 @@ class ScoresCall(Call):
             self._collect(products, query_gradient.view(count, table.dim), _COLUMNS)
             for_tables: list[TableGradient] = []
             if table.parameter.requires_grad:
-                total = torch.empty_like(table.parameter, dtype=sum_dtype(table.parameter.dtype))
+                total = torch.empty_like(table.local, dtype=sum_dtype(table.local.dtype))
                 for view, part, query in zip(table.views(total), parts, saved[1:], strict=True):
                     view.copy_(part.T @ query)
                 if self._replicated:
@@ -123,7 +121,7 @@ class ScoresCall(Call):
                 total[:, rectangle.slices()[side]] += part
 
     def _refusal(self, query: Any, autocast: bool) -> Exception | None:
-        table, like = self._table, self._table.parameter
+        table, like = self._table, self._table.local
         where = f"table {table.name!r}: the query"
         if not isinstance(query, torch.Tensor) or query.layout is not torch.strided:
             return TypeError(f"{where} must be a dense tensor, not {type(query).__name__}")

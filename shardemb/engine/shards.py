@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,8 +17,6 @@ from shardemb.layout import grid as grids
 from shardemb.layout.table import sum_dtype
 from shardemb.runtime import ops
 
-_dtype_of = operator.attrgetter("dtype")
-
 
 class Shard(NamedTuple):
     table: int
@@ -33,11 +30,12 @@ class Shards:
     """It holds while the tables keep their Parameters, grids, dtypes and device."""
 
     def __init__(self, tables: Sequence[ShardedTable]) -> None:
-        self.tables, self.group, self.scale = tables, tables[0].group, tables[0].scale
+        self.tables, self.group, self.scale = tables, tables[0].group, tables[0].place.scale
         self.parameters = [table.parameter for table in tables]
+        self.locals = [table.local for table in tables]
         self.keyed = {n: table for n, table in enumerate(tables) if isinstance(table, ShardedKeys)}
-        self.dtypes = [parameter.dtype for parameter in self.parameters]
-        devices = {parameter.device for parameter in self.parameters}
+        self.dtypes = [local.dtype for local in self.locals]
+        devices = {local.device for local in self.locals}
         if len(devices) > 1 or torch.device("meta") in devices:
             raise RuntimeError(
                 f"a module's tables must be on one real device, not {devices}. From the meta "
@@ -78,22 +76,15 @@ class Shards:
 
     def values(self) -> list[torch.Tensor]:
         """Each table's rows."""
-        return [t.kernel_values() for t in self.tables] if self.keyed else self.parameters  # type: ignore[return-value]
+        return [t.kernel_values() for t in self.tables] if self.keyed else self.locals
 
     def for_lookup(self, most_keys: int, initial: bool) -> tuple[list[Any], ...]:
         """The `tables`, `maps` and `keyed` of an op that reads rows."""
         if not self.keyed:
-            return self.parameters, [], []
+            return self.locals, [], []
         keyed = self.keyed.values()
         numbers = [most_keys, initial, *itertools.chain(*(table.initial_rows() for table in keyed))]
         return self.values(), [table.stored.entries for table in keyed], numbers
-
-    def is_unchanged(self) -> bool:
-        """False once a Parameter has been cast or moved through its `.data`, which tells nobody."""
-        parameters = self.parameters
-        return (
-            list(map(_dtype_of, parameters)) == self.dtypes and parameters[0].device == self.device
-        )
 
     def upload(self, blob: bytearray) -> tuple[torch.Tensor, torch.Tensor]:
         """The first two arguments of an op: a description on the host, and on the device."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import torch
 
@@ -25,12 +25,6 @@ _LOOKUPS_OF_GRACE = 2
 
 def defers_errors(device: torch.device) -> bool:
     return device.type != "cpu"
-
-
-def raise_on_all(group: Group, error: Exception | None, call: str) -> NoReturn:
-    """Collective. Raise the first rank's `error`; or if no rank has one, name two ranks' calls."""
-    group.agree(error, same={"their lookups": call})
-    raise RuntimeError(f"ranks differ in their lookups, though each is {call}")
 
 
 class HostCopy:
@@ -140,4 +134,4 @@ class LateErrors:
         if report[0]:
             self._history.clear()
             self._first.zero_()
-            raise_on_all(self._group, error or self._explain(report), call)
+            self._group.raise_on_all(error or self._explain(report), call)

@@ -5,23 +5,23 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from shardemb.engine.parameter import set_class
-from shardemb.layout.grid import Grid, Rectangle, is_replicated, rectangles_of
+from shardemb.layout.grid import Grid
 from shardemb.layout.table import Table
 from shardemb.runtime import memory, ops
 from shardemb.runtime.errors import memory_error
 from shardemb.runtime.group import Group
+from shardemb.tensor.functions import allow_in_lists
+from shardemb.tensor.place import Kind, Place
+from shardemb.tensor.sharded import Link, ShardedTensor, attributes_of
 
-PICKLE_FORMAT = 2
-
-_by_parameter: weakref.WeakValueDictionary[int, ShardedTable] = weakref.WeakValueDictionary()
+PICKLE_FORMAT = 3
 
 
 class LocalShard(NamedTuple):
@@ -35,9 +35,8 @@ class LocalShard(NamedTuple):
 class Origin:
     """The call that built some tables. Ranks tell their modules apart by it, and name them."""
 
-    def __init__(self, number: int = 0, planned: bool = False) -> None:
+    def __init__(self, number: int = 0) -> None:
         self.number = number
-        self.planned = planned  # the planner chose a layout for some of the tables
         self._copies: Counter[str] = Counter()
 
     def copy_number(self, table: str) -> int:
@@ -53,9 +52,10 @@ class Origin:
 
 
 class ShardedTable:
-    """This rank's rectangles, one after another in one Parameter. Tied modules share the object."""
+    """A Parameter, its layout, and what the kernels need beside. Tied modules share the object."""
 
     is_keyed = False
+    parameter: ShardedTensor
 
     def __init__(
         self,
@@ -68,18 +68,16 @@ class ShardedTable:
         origin: Origin,
     ) -> None:
         self.name, self.rows, self.dim = spec.name, spec.rows, spec.dim
-        self.group, self.origin = group, origin
-        self.scale = 1 / group.size if mean else 1.0
-        self.mean = mean
+        self.group, self.origin, self.mean = group, origin, mean
         digest = hashlib.sha256(f"{seed}/{spec.name}".encode(errors="surrogatepass")).digest()
         self._seed, self._updates = int.from_bytes(digest[:8], "little", signed=True), 0
         self._start_unlinked()
-        self.set_grid(grid)
+        self._set_grid(grid)
         try:
-            values = memory.zeros(self.local_shape(), spec.dtype, device)
+            local = memory.zeros(self.local_shape(), spec.dtype, device)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise memory_error(f"the shards of table {spec.name!r} don't fit", error) from None
-        self.bind(nn.Parameter(values))
+        self.bind(nn.Parameter(ShardedTensor(local, self.place)))
 
     def _start_unlinked(self) -> None:
         # shardemb's optimizers that hold the table. While there are any, its gradient is compact.
@@ -88,18 +86,34 @@ class ShardedTable:
         self.watchers: list[weakref.WeakMethod[Callable[[ShardedTable], None]]] = []
         self.engine: Callable[[], Any] = NoneType  # a weak reference, once it has one
         self.number = 0  # among that engine's tables
-        self.weight: Callable[[], Any] = NoneType  # a weak reference to its `.weight`
+        self.link = Link(self)
         self.renormed = False  # some module looks it up with max_norm
+        allow_in_lists(ShardedTensor)
+
+    def _set_grid(self, grid: Grid) -> None:
+        kind = Kind.KEYED if self.is_keyed else Kind.TABLE
+        self.grid, self.place = grid, Place(grid, self.group, kind, self.name, self.mean)
+        self.rectangles = self.place.rectangles
+
+    @property
+    def local(self) -> torch.Tensor:
+        """This rank's values of the Parameter."""
+        return self.parameter._local
 
     def local_shape(self) -> tuple[int, ...]:
-        return local_shape(self.rectangles)
+        return self.place.local_shape
 
     def kernel_values(self) -> torch.Tensor:
         """The tensor that has its rows."""
-        return self.parameter
+        return self.parameter._local
 
-    def has_compact_gradient(self) -> bool:
-        return self.is_keyed or bool(self.optimizers)
+    def label(self) -> str:
+        engine = self.engine()
+        return f"table {self.name!r}" + (f" ({engine.identity()})" if engine else "")
+
+    def settle(self) -> None:
+        if (engine := self.engine()) is not None:
+            engine.send_waiting()
 
     def join(self, engine: object, number: int) -> None:
         self.engine, self.number = weakref.ref(engine), number
@@ -128,34 +142,59 @@ class ShardedTable:
         engine = self.engine()
         return engine.noise[self.number] if engine and engine.is_current() else None
 
-    def set_grid(self, grid: Grid) -> None:
-        """Call this once the Parameter has the new grid's shape."""
-        self.grid = grid
-        self.rectangles = rectangles_of(grid, self.group.rank)
+    def bind(self, parameter: Any) -> None:
+        """Take another Parameter, which has this table's place."""
+        self._forget_shards()
         if hasattr(self, "parameter"):
-            set_class(self.parameter, self.is_cut())
-        self._changed()
-
-    def is_cut(self) -> bool:
-        """Whether the ranks hold different parts of it."""
-        return self.group.size > 1 and not is_replicated(self.grid)
-
-    def bind(self, parameter: nn.Parameter) -> None:
+            self.parameter._traced_as = None
         self.parameter = parameter
-        set_class(parameter, self.is_cut())
-        self.group.use_device(parameter.device)
-        _by_parameter[id(parameter)] = self
+        parameter._place, parameter._link, parameter._traced_as = self.place, self.link, "weight"
+        parameter._rebind(parameter._local)
         self._changed()
 
-    def _changed(self) -> None:
+    def take_over(self, weight: nn.Parameter) -> None:
+        """Make a plain Parameter this table's, in place, so that all references to it follow."""
+        ours, attributes = (
+            self.parameter.requires_grad_(weight.requires_grad),
+            attributes_of(weight),
+        )
+        torch.utils.swap_tensors(weight, ours)
+        vars(weight).update(attributes)
+        self.bind(weight)
+
+    def rebind(self, local: torch.Tensor) -> None:
+        self.settle()
+        before = self.local
+        if (local.dtype, local.device) != (before.dtype, before.device):
+            self._forget_shards()
+            self.parameter._rebind(local)
+            self._changed()
+        elif local is not before:
+            self.parameter._rebind(local)
+            if (engine := self.engine()) is not None and engine.is_current():
+                engine.shards().locals[self.number] = local
+            if (readers := self.link.readers()) is not None:
+                readers.follow_values()
+
+    def reshard(self, grid: Grid, local: torch.Tensor) -> None:
+        """Take this rank's values in another layout. The Parameter stays the same object."""
+        self._forget_shards()
+        self._set_grid(grid)
+        self.parameter._local = local
+        self.bind(self.parameter)
+
+    def _forget_shards(self) -> None:
         if (engine := self.engine()) is not None:
             engine.forget_shards()
+
+    def _changed(self) -> None:
+        self.group.use_device(self.local.device)
         for watcher in filter(None, (reference() for reference in self.watchers)):
             watcher(self)
 
-    def views(self, values: torch.Tensor | None = None) -> list[torch.Tensor]:
-        """Each rectangle of the Parameter, or of a tensor of its shape, as a matrix."""
-        return split_shards(self.parameter.detach() if values is None else values, self.rectangles)
+    def views(self, local: torch.Tensor | None = None) -> list[torch.Tensor]:
+        """Each rectangle of this rank's values, or of others of that shape, as a matrix."""
+        return self.place.parts(self.local if local is None else local)
 
     def local_shards(self) -> list[LocalShard]:
         return [
@@ -170,35 +209,33 @@ class ShardedTable:
                 values[padding_idx - rows.start].zero_()
 
     def __getstate__(self) -> dict[str, Any]:
-        names = "name", "rows", "dim", "group", "origin", "scale", "mean", "grid", "parameter"
+        names = "name", "rows", "dim", "group", "origin", "mean", "grid", "parameter"
         state = {name: getattr(self, name) for name in names}
         return state | {"format": PICKLE_FORMAT, "seed": self.seed, "updates": self.updates}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Format 1 has no number, origin or updates.
-        if state.get("format", 1) > PICKLE_FORMAT:
-            raise ValueError(
-                f"table {state.get('name')!r} was pickled in format {state['format']}, but this "
-                f"release of shardemb reads formats up to {PICKLE_FORMAT}"
+        if (found := state.get("format", 1)) != PICKLE_FORMAT:
+            remedy = (
+                "shardemb.migrate.load opens it" if found < PICKLE_FORMAT else "upgrade shardemb"
             )
-        for name in ("name", "rows", "dim", "group", "scale", "mean"):
+            raise ValueError(
+                f"table {state.get('name')!r} was pickled in format {found}, but this release of "
+                f"shardemb reads format {PICKLE_FORMAT}: {remedy}"
+            )
+        for name in ("name", "rows", "dim", "group", "origin", "mean"):
             setattr(self, name, state[name])
-        self.origin = state.get("origin") or Origin()
-        self._seed, self._updates = state["seed"], state.get("updates", 0)
+        self._seed, self._updates = state["seed"], state["updates"]
         self._start_unlinked()
-        self.set_grid(state["grid"])
-        self.bind(state["parameter"])
+        self._set_grid(state["grid"])
+        if isinstance(parameter := state["parameter"], ShardedTensor):  # from a deep copy
+            return self.bind(parameter)
+        whole = parameter.detach()
+        local = whole if self.is_keyed else self.place.cut(whole).contiguous()
+        self.bind(nn.Parameter(ShardedTensor(local, self.place)))
+        self.take_over(parameter)
 
 
-def table_of(parameter: torch.Tensor) -> ShardedTable | None:
-    table = _by_parameter.get(id(parameter))
+def table_of(parameter: Any) -> ShardedTable | None:
+    """The table whose Parameter this is, if any."""
+    table = parameter._table() if isinstance(parameter, ShardedTensor) else None
     return table if table is not None and table.parameter is parameter else None
-
-
-def local_shape(rectangles: Sequence[Rectangle]) -> tuple[int, ...]:
-    return rectangles[0].shape if len(rectangles) == 1 else (sum(r.size for r in rectangles),)
-
-
-def split_shards(values: torch.Tensor, rectangles: Sequence[Rectangle]) -> list[torch.Tensor]:
-    parts = values.view(-1).split([r.size for r in rectangles]) if rectangles else ()
-    return [part.view(r.shape) for part, r in zip(parts, rectangles, strict=True)]

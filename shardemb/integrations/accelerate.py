@@ -72,7 +72,7 @@ class ShardedAccelerator(Accelerator):
         places = self.device_placement if device_placement is None else device_placement
         model = common.convert(model, self.sharding, self.fuse, self.device if places else None)
         for optimizer in self._optimizers:
-            unsharded.follow_tables(optimizer)
+            unsharded.cut_state(optimizer)
         return model
 
     def prepare_model(
@@ -94,7 +94,7 @@ class ShardedAccelerator(Accelerator):
         return wrapped
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Optimizer:
-        unsharded.follow_tables(optimizer)
+        unsharded.cut_state(optimizer)
         return super().prepare_optimizer(optimizer, device_placement)
 
     def clip_grad_norm_(
@@ -102,10 +102,7 @@ class ShardedAccelerator(Accelerator):
     ) -> torch.Tensor:
         """Collective. It returns the unsharded model's norm."""
         self.unscale_gradients()
-        return clip_grad_norm_(unsharded.current(parameters), max_norm, norm_type)
-
-    def clip_grad_value_(self, parameters: Iterable[torch.Tensor], clip_value: float) -> None:
-        super().clip_grad_value_(unsharded.current(parameters), clip_value)
+        return clip_grad_norm_(parameters, max_norm, norm_type)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Collective. The unsharded model's, on every rank."""
@@ -116,7 +113,6 @@ class ShardedAccelerator(Accelerator):
         with self._taken_over() as (models, optimizers):
             common.refuse_saved_shards(
                 [registered.state_dict() for registered in self._custom_objects],
-                _as_one(models),
                 "an object that is registered for checkpointing",
                 "give that to prepare_model with evaluation_mode=True instead",
             )

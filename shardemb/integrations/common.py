@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardemb.engine.table import table_of
 from shardemb.nn.convert import parallelize, table_parameters
 from shardemb.nn.convertible import find, left_alone
 from shardemb.optim.scaler import GradScaler
 from shardemb.planner.sharding import Sharding
 from shardemb.runtime import private
-from shardemb.state.drift import checksum
+from shardemb.runtime.group import Group
 from shardemb.state.names import group_of
+from shardemb.tensor.sharded import Sharded, whole_behind
 
 
 def convert(
@@ -55,22 +55,18 @@ def sharded_scaler(scaler: torch.amp.GradScaler | None) -> torch.amp.GradScaler 
     return ours
 
 
-def refuse_saved_shards(state: object, model: nn.Module, owner: str, remedy: str) -> None:
-    """Collective. A trainer would save rank 0's `state`, and give that to all ranks.
+def refuse_saved_shards(state: object, owner: str, remedy: str) -> None:
+    """Collective. A trainer would save `state` on rank 0 alone, which has only its own part."""
 
-    A copy of a shard, as an average of the weights has, is known by its shape.
-    """
-    tables = filter(None, map(table_of, model.parameters()))
-    shapes, group = {table.parameter.shape for table in tables if table.is_cut()}, group_of(model)
-    tensors = [leaf for leaf in private.tree_leaves(state) if isinstance(leaf, torch.Tensor)]
-    own = {at for at, tensor in enumerate(tensors) if tensor.shape in shapes}
-    suspects = set().union(*group.gather_objects(own))
-    sums = [checksum(t.detach().to_dense()) for at, t in enumerate(tensors) if at in suspects]
-    if any(theirs != sums for theirs in group.gather_objects(sums)):
-        raise ValueError(
-            f"{owner} holds a copy of each rank's shards, and only rank 0's would be saved. Keep "
-            f"such values in a sharded copy of the model, such as an AveragedModel, and {remedy}."
-        )
+    def check() -> None:
+        for leaf in private.tree_leaves(state):
+            if isinstance(leaf, Sharded) and whole_behind(leaf)._place.is_cut:
+                raise ValueError(
+                    f"{owner} holds a sharded tensor, and only rank 0's part would be saved. Keep "
+                    f"such values in a sharded copy of the model, such as an AveragedModel, and {remedy}."
+                )
+
+    Group().together(check)
 
 
 def require(owner: object, names: Iterable[str], tested: str) -> None:

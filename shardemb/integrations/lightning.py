@@ -16,12 +16,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from shardemb.engine.table import table_of
 from shardemb.integrations import common, unsharded
-from shardemb.nn.data_parallel import data_parallel
+from shardemb.nn.data_parallel import data_parallel, hide_sharded_from_ddp
 from shardemb.optim.clip import clip_grad_norm_
 from shardemb.planner.sharding import Sharding
-from shardemb.runtime import private
 from shardemb.runtime.group import Group
 from shardemb.state import folder
 from shardemb.state import optimizers as states
@@ -78,15 +76,14 @@ class ShardedStrategy(DDPStrategy):
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
-            unsharded.follow_tables(optimizer)
+            unsharded.cut_state(optimizer)
 
     def _convert(self) -> None:
         """Collective. It comes before a checkpoint is loaded, which is before `setup`."""
         module = self.precision_plugin.convert_module(self.lightning_module)
         common.convert(module, self.sharding, self.fuse, self.root_device)
         # Outside `fit`, Lightning gives all ranks rank 0's values of what DDP would manage.
-        named = module.named_parameters(remove_duplicate=False)
-        private.hide_from_ddp(module, [name for name, value in named if table_of(value)])
+        hide_sharded_from_ddp(module)
         self.model_to_device()
 
     def _setup_model(self, model: nn.Module) -> nn.Module:
@@ -128,7 +125,6 @@ class ShardedStrategy(DDPStrategy):
             )
         common.refuse_saved_shards(
             checkpoint,
-            self.lightning_module,
             "what a callback or a hook has put in the checkpoint",
             "make that a part of the module",
         )

@@ -17,7 +17,6 @@ from shardemb.integrations.accelerate import (
     refusal,
     uses_deepspeed,
 )
-from shardemb.nn.embedding import Embedding
 from shardemb.planner.sharding import Sharding
 from shardemb.runtime.group import Group
 from shardemb.state.loading import load
@@ -68,14 +67,6 @@ class ShardedTrainer(Trainer):
 
     def call_model_init(self, *args: Any, **options: Any) -> nn.Module:
         return self.accelerator._convert(super().call_model_init(*args, **options))
-
-    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        """The Trainer leaves embeddings out of its count, but knows them by the name `weight`."""
-        if not (total := super().floating_point_ops(inputs)):
-            return 0
-        counted = self.model.num_parameters(exclude_embeddings=True)
-        shards = {module.shard for module in self.model.modules() if isinstance(module, Embedding)}
-        return total // counted * (counted - sum(shard.numel() for shard in shards))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Collective. A folder for `from_pretrained`. The rank that writes it gathers the model."""

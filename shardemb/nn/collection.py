@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,18 +11,19 @@ import torch
 import torch.distributed as dist
 
 from shardemb.engine import autograd
+from shardemb.engine.keyed_state import FIELDS
 from shardemb.engine.lookup import Lookup
 from shardemb.engine.request import Request
 from shardemb.engine.route import as_names
-from shardemb.engine.table import LocalShard
-from shardemb.layout.table import KeyedTable, Table, features_of
-from shardemb.nn import ties
+from shardemb.engine.table import LocalShard, ShardedTable
+from shardemb.layout.table import Table, features_of
 from shardemb.nn.batch import keys_of, sources_of
 from shardemb.nn.construct import Config, Device, build_tables
+from shardemb.nn.holder import TableHolder, refuse_old_keys
 from shardemb.nn.keyed import KeyedMethods
 from shardemb.nn.lookups import Lookups
 from shardemb.nn.prefetch import Prefetched
-from shardemb.nn.weight import follow_table, values_behind, weight_of
+from shardemb.nn.table_view import readers_of, values_behind
 from shardemb.planner.sharding import Sharding
 from shardemb.runtime.group import Group
 
@@ -78,9 +80,9 @@ class EmbeddingCollection(KeyedMethods):
             return Config(specs, sharding, [device] * len(specs), options)
 
         specs, sharded = build_tables(validate, Group(group), seed, grad_reduction, device)
-        names = [_parameter_name(spec.name) for spec in specs]
-        full_keys = [f"{spec.name}.weight" for spec in specs]
-        self._adopt(specs, sharded, names, full_keys, comm_dtype, bool(static_shapes))
+        for spec, table in zip(specs, sharded, strict=True):
+            self.add_module(self._escaped(spec.name), CollectionTable(table))
+        self._adopt(specs, sharded, comm_dtype, bool(static_shapes))
         self.reset_parameters()
 
     @property
@@ -134,36 +136,45 @@ class EmbeddingCollection(KeyedMethods):
             raise ValueError("in compiled code, give features to the lookup and not to prefetch")
         return batch  # nothing can outlive a graph in flight, so the lookup does it all
 
-    def weight(self, table: str) -> torch.Tensor:
-        """Stands for a whole table, as an `Embedding`'s `.weight` does.
-
-        Example:
-            nn.init.xavier_uniform_(tables.weight("item"))
-        """
-        return self._weights[self._number(table)]
-
-    def _link(self) -> None:
-        ties.install()
-        self._weights: list[Any] = [
-            None if t.is_keyed else weight_of(t) for t in self._tables.values()
-        ]
-        super()._link()
-
-    def follow_tables(self) -> None:
-        super().follow_tables()
-        for weight in self._weights:
-            if weight is not None:
-                follow_table(weight)
-
-    def shard(self, table: str) -> torch.nn.Parameter:
-        """A table's Parameter: 2-D where this rank holds one rectangle, and otherwise flat.
+    def weight(self, table: str) -> torch.nn.Parameter:
+        """A table's Parameter, with the whole table's shape and this rank's values.
 
         Raises KeyError for an unknown name, as do the other methods that take one.
 
         Example:
-            tables.shard("item").requires_grad_(False)
+            nn.init.xavier_uniform_(tables.weight("item"))
         """
-        return self._engine.tables[self._number(table, keyed=None)].parameter
+        return self._tables[self._number(table, keyed=None)].parameter  # type: ignore[return-value]
+
+    def _escaped(self, table: str) -> str:
+        """A name that a child can have. Distinct tables get distinct ones."""
+        is_taken = hasattr(type(self), table) or table == "training" or table.startswith("_")
+        if "." not in table and not is_taken:
+            return table
+        return "_table_" + re.sub("[^A-Za-z0-9]", lambda found: f"_{ord(found[0]):x}_", table)
+
+    def _holders(self) -> dict[str, torch.nn.Module]:
+        held = (child for child in self.children() if isinstance(child, CollectionTable))
+        return {f"{child._table.name}.weight": child for child in held}
+
+    def _link(self) -> None:
+        self._readers = [readers_of(table) for table in self._tables if not table.is_keyed]
+        super()._link()
+
+    def follow_tables(self) -> None:
+        super().follow_tables()
+        for readers in self._readers:
+            readers.follow_table()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        refuse_old_keys(state, prefix)
+        # `full_state_dict` has each table's own name.
+        for spec in self._specs:
+            own, escaped = f"{prefix}{spec.name}.", f"{prefix}{self._escaped(spec.name)}."
+            for field in FIELDS if own != escaped else ():
+                if own + field in state:
+                    state[escaped + field] = state.pop(own + field)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def local_shards(self, table: str) -> list[LocalShard]:
         """This rank's rectangles of a table: `rows`, `columns`, and a view of their `values`."""
@@ -180,19 +191,17 @@ class EmbeddingCollection(KeyedMethods):
         """
         return self._scores(self._number(table), values_behind(query))
 
+
+class CollectionTable(TableHolder):
+    """One of a collection's tables. It is a module so that its Parameter is called `name.weight`."""
+
+    def __init__(self, table: ShardedTable) -> None:
+        super().__init__()
+        self._keep(table)
+
     def extra_repr(self) -> str:
-        return "\n".join(
-            f"{spec.name}: {'keys' if isinstance(spec, KeyedTable) else spec.rows} x {spec.dim}"
-            for spec in self._specs
-        )
-
-
-def _parameter_name(table: str) -> str:
-    """Distinct for distinct tables, and one that `nn.Module` accepts."""
-    # Compiled code names a Parameter as an attribute, so this must be an identifier.
-    if table.isascii() and f"_{table}".isidentifier():
-        return f"shard_{table}"
-    return f"shardx_{table.encode(errors='surrogatepass').hex()}"
+        table = self._table
+        return f"{'keys' if table.is_keyed else table.rows}, {table.dim}, sharding={str(table.place)!r}"
 
 
 def _checked(tables: Sequence[Table]) -> Sequence[Table]:

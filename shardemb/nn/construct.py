@@ -12,7 +12,7 @@ import torch
 from shardemb.engine.keyed_table import ShardedKeys
 from shardemb.engine.table import Origin, ShardedTable
 from shardemb.layout.table import KeyedTable, Table
-from shardemb.planner.sharding import Sharding, is_planned, resolve
+from shardemb.planner.sharding import Sharding, resolve
 from shardemb.runtime.group import Group
 
 Device = torch.device | str | int | None
@@ -62,7 +62,7 @@ def build_tables(
         error = caught
     group.enter("the construction of sharded tables")
     common_seed, number = group.agree(error, (seed or 0, next(_constructions)), same=facts)[0]
-    origin = Origin(number, is_planned(sharding, specs, group.size))
+    origin = Origin(number)
 
     tables = []
 

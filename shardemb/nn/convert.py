@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardemb.engine.table import table_of
-from shardemb.engine.whole import scatter
+from shardemb.engine.table import ShardedTable
 from shardemb.layout.plan import Plan
 from shardemb.layout.table import Table
-from shardemb.nn import guards, state_dict
+from shardemb.nn.classes import sharded_class
 from shardemb.nn.construct import Config, Device, build_tables
 from shardemb.nn.convertible import TorchEmbedding, check_convertible, find, left_alone
-from shardemb.nn.embedding import SingleTable
 from shardemb.nn.fused import fusions_for
+from shardemb.nn.module import ShardedModule
 from shardemb.nn.one_table import describe
-from shardemb.nn.replace import leave_meta, put_in_place, replacement, reset_as_its_class_does
 from shardemb.planner.sharding import Sharding
 from shardemb.runtime.group import Group
+from shardemb.tensor.sharded import ShardedTensor
+from shardemb.tensor.whole import scatter
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,7 +51,7 @@ def parallelize(
         ignore: names or globs of embedding modules to leave as they are.
 
     Returns:
-        `model`, or its replacement if it is itself an embedding module.
+        `model`. Its modules and their Parameters are the same objects as before.
 
     Raises:
         TypeError, ValueError: on every rank and with the model unchanged, if the ranks' models or
@@ -79,7 +79,11 @@ def parallelize(
             specs[path] = describe_module(holders.setdefault(id(module.weight), path), module)
         firsts = {specs[path].name: originals[path].weight for path in holders.values()}
         facts: dict[str, object] = {
-            f"the weight of {name!r} (on meta, trained)": (weight.is_meta, weight.requires_grad)
+            f"the weight of {name!r} (on meta, trained, has a gradient)": (
+                weight.is_meta,
+                weight.requires_grad,
+                weight.grad is not None,
+            )
             for name, weight in firsts.items()
         }
         facts |= {f"the class of {p!r}": type(m).__name__ for p, m in originals.items()}
@@ -95,43 +99,60 @@ def parallelize(
 
     _, built = build_tables(validate, ranks, None, grad_reduction, device)
     tables = dict(zip(holders, built, strict=True))
+    were_on_meta = {module: None for module in originals.values() if module.weight.is_meta}
     for path, table in zip(holders.values(), built, strict=True):
-        weight = originals[path].weight
-        if weight.is_meta:
-            table.initialize(1.0, specs[path].padding_idx)
-        else:
-            scatter(table, weight)
-        table.parameter.requires_grad_(weight.requires_grad)
-        vars(table.parameter).update(vars(weight))
-        guards.supersede(originals[path], weight, table)
+        _fill(table, originals[path].weight, specs[path].padding_idx)
+    for path, table in zip(holders.values(), built, strict=True):
+        gradient, table.parameter.grad = table.parameter.grad, None
+        table.take_over(originals[path].weight)
+        table.parameter.grad = gradient
 
     fusions = fusions_for(built, bool(static_shapes)) if fuse else {}
-    replacements: dict[nn.Module, SingleTable] = {}
     for path, module in originals.items():
-        if module not in replacements:
-            table = tables[id(module.weight)]
-            options = specs[path], table, fusions.get(table), bool(static_shapes)
-            replacements[module] = replacement(module, *options)
-    model = put_in_place(model, replacements)
-    were_on_meta = [new for module, new in replacements.items() if module.weight.is_meta]
+        if not isinstance(module, ShardedModule):  # it may have several paths
+            table, new = tables[id(module.weight)], cast(Any, module)
+            new._mode = module.mode if isinstance(module, nn.EmbeddingBag) else None
+            new.__class__ = sharded_class(type(module))
+            new._hold(specs[path], table, fusions.get(table), bool(static_shapes))
     if were_on_meta:
-        leave_meta(model)
-    for new in were_on_meta:
-        reset_as_its_class_does(new)
-    state_dict.guard(model)
+        _leave_meta(model)
+    for module in were_on_meta:
+        if type(module).reset_parameters is not ShardedModule.reset_parameters:  # type: ignore[comparison-overlap]
+            module.reset_parameters()
     left_alone.update(find(model, ()).values())
     return model
 
 
-def table_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """One Parameter for each sharded table of `model`, in the same order on every rank.
+def _fill(table: ShardedTable, weight: torch.Tensor, padding_idx: int | None) -> None:
+    """Collective. Give a table rank 0's values and gradient, or from the meta device its own."""
+    if weight.is_meta:
+        return table.initialize(1.0, padding_idx)
+    scatter(table.local, table.place, weight.detach())
+    if weight.grad is not None:
+        table.parameter.grad = ShardedTensor(local := torch.zeros_like(table.local), table.place)
+        scatter(local, table.place, weight.grad.to_dense())
 
-    It holds this rank's shards: `[rows, columns]` if there is one, and otherwise all of them, flat.
+
+def _leave_meta(model: nn.Module) -> None:
+    """A module that noted the meta device as its own would go on skipping its initialisation.
+
+    So where nothing of it is on that device any more, the note gets the device that it is on.
+    """
+    for module in model.modules():
+        state = vars(module)
+        notes = [n for n, v in state.items() if type(v) is torch.device and v.type == "meta"]
+        tensors = (*module.parameters(), *module.buffers()) if notes else ()
+        if len(devices := {tensor.device for tensor in tensors}) == 1:
+            state.update(dict.fromkeys(notes, devices.pop()))
+
+
+def table_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The Parameters of the sharded tables of `model`, in the same order on every rank.
 
     Example:
         >>> optimizer = shardemb.optim.Adagrad(shardemb.table_parameters(model))
     """
-    return [parameter for parameter in model.parameters() if table_of(parameter)]
+    return [parameter for parameter in model.parameters() if isinstance(parameter, ShardedTensor)]
 
 
 def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -140,7 +161,9 @@ def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
     Example:
         >>> optimizer = torch.optim.Adam(shardemb.dense_parameters(model))
     """
-    return [parameter for parameter in model.parameters() if not table_of(parameter)]
+    return [
+        parameter for parameter in model.parameters() if not isinstance(parameter, ShardedTensor)
+    ]
 
 
 def with_aliases(sharding: Sharding, names: Mapping[str, str]) -> Sharding:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import weakref
 from collections.abc import Iterable, Mapping
@@ -16,13 +15,14 @@ from shardemb.nn import guards
 from shardemb.nn.embedding import SingleTable
 from shardemb.nn.module import ShardedModule
 from shardemb.runtime import private
+from shardemb.tensor.sharded import ShardedTensor
 
 TorchEmbedding = nn.Embedding | nn.EmbeddingBag
 
 # What a sharded module adds to the attributes of the one that it replaces.
 OWN_NAMES = {
-    *("shard", "_specs", "_tables", "_full_keys", "_comm_dtype", "_static", "_built", "_engine"),
-    *("_names", "_traced", "_weights"),
+    *("_specs", "_tables", "_table", "_comm_dtype", "_static", "_built", "_engine", "_registries"),
+    *("_traced", "_readers"),
     *(name for name in set(dir(SingleTable)) - set(dir(nn.Embedding)) if name.startswith("_")),
 }
 
@@ -46,18 +46,26 @@ def find(model: nn.Module, ignore: Iterable[str] | str) -> dict[str, TorchEmbedd
 
 def check_convertible(model: nn.Module, originals: Mapping[str, TorchEmbedding]) -> None:
     for path, module in originals.items():
-        if problem := _problem_of(module, alone=not path):
+        if problem := _problem_of(module):
             raise problem[0](f"can't shard {path!r}: {problem[1]} ignore=[{path!r}] leaves it be.")
     paths = {id(module): path for path, module in originals.items()}
     for other in model.modules():
         wrapper = isinstance(other, (nn.DataParallel, DistributedDataParallel))
         if wrapper and any(id(module) in paths for module in other.modules()):
-            raise RuntimeError(guards.refusal(other))
+            is_ddp = isinstance(other, DistributedDataParallel)
+            raise RuntimeError(guards.WRAPPED if is_ddp else guards.DATA_PARALLEL)
     _check_ties(model, originals)
+    for path, module in originals.items():
+        _check_swappable(path, module.weight)
 
 
-def _problem_of(module: TorchEmbedding, alone: bool) -> tuple[type[Exception], str] | None:
+def _problem_of(module: TorchEmbedding) -> tuple[type[Exception], str] | None:
     weight = private.parameters_by_name(module).get("weight")
+    if isinstance(weight, ShardedTensor):
+        return ValueError, (
+            "an earlier call has sharded its weight. Call parallelize once, on a model that holds "
+            "all modules that share it."
+        )
     if type(weight) is not nn.Parameter or weight.dim() != 2:
         return TypeError, "its weight is not a plain 2-D Parameter, as after a parametrization."
     # A method of the sharded class would hide a Parameter, buffer or child of the same name.
@@ -71,14 +79,20 @@ def _problem_of(module: TorchEmbedding, alone: bool) -> tuple[type[Exception], s
         return ValueError, "its weight has a gradient hook, which expects the whole table."
     if private.has_state_dict_hooks(module):
         return ValueError, "it has a state dict hook, which expects the whole table."
-    if not alone and guards.successor(weight):
-        gc.collect()  # ranks would otherwise differ in which abandoned tables they still see
-        if guards.successor(weight):
-            return ValueError, (
-                "an earlier call has sharded its weight, and the two would part. Call parallelize "
-                "once, on a model that holds both; or for a table of its own, copy the module."
-            )
     return None
+
+
+def _check_swappable(path: str, weight: torch.Tensor) -> None:
+    """The Parameter changes in place, which torch allows only while nothing else depends on it."""
+    other = nn.Parameter(torch.empty(0))
+    try:
+        torch.utils.swap_tensors(weight, other)
+    except RuntimeError as error:
+        raise ValueError(
+            f"can't shard {path!r}: a view of its weight, a loss that was computed from it or "
+            "compiled code is still alive. Delete those, or call parallelize before making them."
+        ) from error
+    torch.utils.swap_tensors(weight, other)
 
 
 def _check_ties(model: nn.Module, originals: Mapping[str, TorchEmbedding]) -> None:
@@ -86,9 +100,14 @@ def _check_ties(model: nn.Module, originals: Mapping[str, TorchEmbedding]) -> No
     converted = set(originals.values())
     by_memory: dict[int, list[tuple[str, torch.Tensor, nn.Module]]] = {}
     for path, module in model.named_modules():
-        for name, tensor in itertools.chain(
-            module.named_parameters(path, recurse=False), module.named_buffers(path, recurse=False)
-        ):
+        attributes = [
+            (f"{path}.{name}".removeprefix("."), leaf)
+            for name, value in vars(module).items()
+            for leaf in (() if private.is_registry(name) else private.tree_leaves(value))
+            if isinstance(leaf, torch.Tensor)
+        ]
+        members = module.named_parameters(path, False), module.named_buffers(path, False)
+        for name, tensor in itertools.chain(*members, attributes):
             by_memory.setdefault(memory_of(tensor), []).append((name, tensor, module))
     for path, module in originals.items():
         weight = module.weight
@@ -104,7 +123,7 @@ def _check_ties(model: nn.Module, originals: Mapping[str, TorchEmbedding]) -> No
                 raise ValueError(
                     f"can't shard {path!r}: its weight is tied to {name!r}, which is another "
                     "tensor on the same memory. Assign the Parameter itself, as in "
-                    "head.weight = embedding.weight."
+                    "head.weight = embedding.weight, and take a view where it is used."
                 )
 
 

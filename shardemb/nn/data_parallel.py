@@ -14,12 +14,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardemb.engine.table import ShardedTable, table_of
-from shardemb.engine.whole import scatter
 from shardemb.layout.grid import is_replicated
 from shardemb.nn.convert import dense_parameters
 from shardemb.nn.ddp_features import BesideTables
 from shardemb.runtime import private
 from shardemb.runtime.group import Group
+from shardemb.tensor.sharded import Sharded
+from shardemb.tensor.whole import scatter
 
 
 def data_parallel(model: nn.Module, **ddp_options: Any) -> nn.Module:
@@ -49,24 +50,34 @@ def data_parallel(model: nn.Module, **ddp_options: Any) -> nn.Module:
     named = model.named_parameters(remove_duplicate=False)
     tables = {name: table for name, value in named if (table := table_of(value))}
     for table in tables.values():
-        table.group.enter("data_parallel")
+        table.group.enter_quietly("data_parallel")
         ddp_options.setdefault("process_group", table.group.given)
     group = Group(ddp_options.get("process_group"))
     dense = dense_parameters(model)
     devices = {parameter.device for parameter in dense if parameter.requires_grad}
     for device in devices:
         group.use_device(device)
+    group.enter("data_parallel")
     delayed = ddp_options.get("delay_all_reduce_named_params") or ()
     group.together(lambda: _check(tables.values(), devices, group, delayed))
     if ddp_options.get("init_sync", True):
         _copy_replicas(dict.fromkeys(tables.values()))
     if dist.is_initialized() and devices:
-        private.hide_from_ddp(model, tables)
+        hide_sharded_from_ddp(model)
         return _wrapper_type(bool(tables) and group.size > 1, ddp_options)(model, **ddp_options)
-    for tensor in (*dense, *model.buffers()) if group.size > 1 else ():
+    buffers = [buffer for buffer in model.buffers() if not isinstance(buffer, Sharded)]
+    for tensor in (*dense, *buffers) if group.size > 1 else ():
         tensor.detach().copy_(group.broadcast_object(tensor.detach().cpu()))
     model.no_sync = contextlib.nullcontext  # type: ignore[assignment]
     return model
+
+
+def hide_sharded_from_ddp(model: nn.Module) -> None:
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    private.hide_from_ddp(model, [name for name, value in named if isinstance(value, Sharded)])
 
 
 def _wrapper_type(exchanges: bool, options: dict[str, Any]) -> type[nn.Module]:
@@ -80,8 +91,8 @@ def _wrapper_type(exchanges: bool, options: dict[str, Any]) -> type[nn.Module]:
 def _copy_replicas(tables: Iterable[ShardedTable]) -> None:
     """Collective. Give all ranks rank 0's values of the replicated tables, as DDP would."""
     for table in tables:
-        if table.group.size > 1 and is_replicated(table.grid) and not table.parameter.is_meta:
-            scatter(table, table.parameter)
+        if table.group.size > 1 and is_replicated(table.grid) and table.local.numel():
+            scatter(table.local, table.place, table.local)
 
 
 def _check(

@@ -10,16 +10,14 @@ import torch.distributed as dist
 from torch import nn
 
 from shardemb.engine.table import LocalShard
-from shardemb.engine.whole import scatter
 from shardemb.layout.table import Table
-from shardemb.nn import guards, ties
 from shardemb.nn.construct import Config, Device, build_tables
 from shardemb.nn.one_table import OneTable, describe
 from shardemb.nn.retrieval import TableRetrieval
-from shardemb.nn.weight import follow_table, values_behind, weight_of
+from shardemb.nn.table_view import readers_of, values_behind
 from shardemb.planner.sharding import Sharding
-from shardemb.runtime import callers
 from shardemb.runtime.group import Group
+from shardemb.tensor.whole import scatter
 
 Self = TypeVar("Self", bound="SingleTable")
 
@@ -62,43 +60,15 @@ class SingleTable(OneTable, TableRetrieval):
         if weight is None or weight.is_meta:
             self.reset_parameters()
         else:
-            scatter(table, values_behind(weight))
+            scatter(table.local, table.place, values_behind(weight).detach())
 
     def _link(self) -> None:
-        ties.install()
-        self._weights = [weight_of(self._tables["shard"])]
+        self._readers = readers_of(self._table)
         super()._link()
 
     def follow_tables(self) -> None:
         super().follow_tables()
-        follow_table(self._weights[0])
-
-    @property
-    def weight(self) -> torch.Tensor:
-        """Stands for the whole table, and holds no values. Most of its uses are collective.
-
-        Example:
-            logits = hidden @ table.weight.T  # the table stays sharded
-        """
-        if not torch.compiler.is_compiling():
-            guards.refuse_reparametrization(callers.current(1))
-        return self._weights[0]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        elif value is not self._weights[0]:
-            raise AttributeError(
-                "a sharded table's weight can't be replaced. Copy values in with "
-                "weight.data.copy_ or shardemb.load_full_state_dict, or tie it before parallelize."
-            )
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "parametrizations":
-            guards.refuse_parametrization()
-        if name == "shard" and not torch.compiler.is_compiling():
-            guards.refuse_reparametrization(callers.current(1))
-        return super().__getattr__(name)
+        self._readers.follow_table()
 
     @classmethod
     def _from_pretrained(
@@ -116,7 +86,7 @@ class SingleTable(OneTable, TableRetrieval):
             for rows, columns, values in table.local_shards():
                 assert values.shape == (len(rows), len(columns))
         """
-        return self._tables["shard"].local_shards()
+        return self._table.local_shards()
 
     def full_weight(self) -> torch.Tensor:
         """Collective and differentiable: a copy of the whole table, `[rows, dim]`.
@@ -124,7 +94,7 @@ class SingleTable(OneTable, TableRetrieval):
         Example:
             penalty = table.full_weight().square().sum()
         """
-        return self._full_weight(self._tables["shard"].number)
+        return self._full_weight(self._table.number)
 
     def scores(self, query: torch.Tensor) -> torch.Tensor:
         """Collective and differentiable: `query @ weight.T`, without gathering the table.
@@ -135,16 +105,13 @@ class SingleTable(OneTable, TableRetrieval):
         Example:
             loss = F.cross_entropy(table.scores(hidden), targets)
         """
-        return self._scores(self._tables["shard"].number, values_behind(query))
+        return self._scores(self._table.number, values_behind(query))
 
     def extra_repr(self) -> str:
         defaults = {"padding_idx": None, "max_norm": None, "norm_type": 2, "sparse": False}
         options = [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
-        held = [
-            f"[{r.start}:{r.stop}, {c.start}:{c.stop}]" for r, c in self._tables["shard"].rectangles
-        ]
         sizes = f"{self.num_embeddings}, {self.embedding_dim}"
-        return ", ".join([sizes, *options, f"local={' '.join(held) or 'nothing'}"])
+        return ", ".join([sizes, *options, f"sharding={str(self._table.place)!r}"])
 
 
 class Embedding(SingleTable, nn.Embedding):  # type: ignore[override]

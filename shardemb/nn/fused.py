@@ -22,10 +22,10 @@ def fusions_for(tables: Sequence[ShardedTable], static: bool) -> dict[ShardedTab
     """One for each device."""
     by_device: dict[torch.device, Fusion] = {}
     for table in tables:
-        if table.parameter.device not in by_device:
-            by_device[table.parameter.device] = Fusion(static)
-        by_device[table.parameter.device].add(table)
-    return {table: by_device[table.parameter.device] for table in tables}
+        if table.local.device not in by_device:
+            by_device[table.local.device] = Fusion(static)
+        by_device[table.local.device].add(table)
+    return {table: by_device[table.local.device] for table in tables}
 
 
 def learns_weights(weights: Any) -> bool:
@@ -67,7 +67,7 @@ class CompiledCall(Call):
         started = _start(fusion, table, spec, sources, self._is_trained)
         self._lookup, self._place, slot, shape = started
         self._slot: Slot | None = slot
-        self._outputs = [parameter.detach().new_empty(()).expand(shape)]
+        self._outputs = [table.local.new_empty(()).expand(shape)]
 
     def is_differentiable(self) -> bool:
         return self._is_trained

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,80 +14,69 @@ from shardemb.engine import autograd
 from shardemb.engine.engine import engine_of
 from shardemb.engine.fusion import Fusion
 from shardemb.engine.keyed_table import ShardedKeys
-from shardemb.engine.parameter import ShardParameter
-from shardemb.engine.pending import CompactGradient
 from shardemb.engine.route import Routes
 from shardemb.engine.scores import ScoresCall, autocast_dtype
 from shardemb.engine.source import Feature
 from shardemb.engine.table import ShardedTable
 from shardemb.engine.whole import FullWeightCall
 from shardemb.layout.table import Table, features_of
-from shardemb.nn import guards, state_dict
+from shardemb.nn import guards
 from shardemb.nn.traced import TracedModule
+from shardemb.runtime import private
 from shardemb.runtime.transforms import refuse_transformed
 
 
-class _Lookups(NamedTuple):
-    bytes_sent: list[int]  # to other ranks, by rank
-    ids_served: list[int]  # by rank
-    ids_by_table: dict[str, list[int]]  # by rank
-
-
-class Statistics(_Lookups):
+@dataclasses.dataclass(frozen=True)
+class Statistics:
     """A module's lookups since it was built, resharded or last reset, and what it holds now.
 
-    Programs unpack it as three fields, so the two on keyed tables are only attributes.
+    Each list has one number for each rank.
     """
 
-    keys_by_table: dict[str, list[int]]  # by rank
-    memory_by_table: dict[str, list[int]]  # by rank: the bytes of rows, state, counts and maps
-
-    def __repr__(self) -> str:
-        fields = self._asdict() | vars(self)
-        return f"Statistics({', '.join(f'{name}={value}' for name, value in fields.items())})"
+    bytes_sent: list[int]  # to other ranks
+    ids_served: list[int]
+    ids_by_table: dict[str, list[int]]
+    keys_by_table: dict[str, list[int]]
+    memory_by_table: dict[str, list[int]]  # the bytes of a keyed table's rows, state and maps
 
 
 class HeldTable(NamedTuple):
     """One of a module's tables."""
 
     key: str  # in the unsharded module's state dict, such as "weight"
-    attribute: str  # the Parameter's name in this module, such as "shard"
     table: ShardedTable
     spec: Table  # with this module's options, and the table's present dtype
 
 
 class ShardedModule(nn.Module):
-    """Holds one Parameter for each table, and routes that are built again when a table changes."""
+    """Looks some tables up, by routes that are built again when a table changes."""
 
-    _version = 2  # of its state dict: see state/earlier_layouts.py
     _fusion: Fusion | None = None
 
     def _adopt(
         self,
         specs: Sequence[Table],
         tables: Sequence[ShardedTable],
-        names: Sequence[str],
-        full_keys: Sequence[str],
         comm_dtype: torch.dtype | None = None,
         static: bool = False,
     ) -> None:
-        self._specs, self._full_keys = list(specs), list(full_keys)
+        self._specs, self._tables = list(specs), list(tables)
         self._comm_dtype, self._static = comm_dtype, static
-        for name, table in zip(names, tables, strict=True):
-            self.register_parameter(name, table.parameter)
-        self._tables = dict(zip(names, tables, strict=True))
         self._link()
 
+    def _holders(self) -> dict[str, nn.Module]:
+        """For each table, by its key in the unsharded module: the module whose `weight` it is."""
+        raise NotImplementedError
+
     def _link(self) -> None:
-        guards.install()
-        state_dict.guard(self)
         self._built: Routes | None = None
-        tables = list(self._tables.values())
+        tables = self._tables
         if self._fusion is not None and tables[0].engine() is not self._fusion:
             self._fusion.add(tables[0])
         self._engine = engine_of(tables)
-        self._names = {table: name for name, table in self._tables.items()}
-        for spec, table in zip(self._specs, self._tables.values(), strict=True):
+        registries = map(private.parameters_by_name, self._holders().values())
+        self._registries = dict(zip(tables, registries, strict=True))
+        for spec, table in zip(self._specs, tables, strict=True):
             table.watchers.append(weakref.WeakMethod(self._table_changed))
             if spec.max_norm is not None and not table.renormed:
                 table.renormed = True
@@ -97,7 +85,7 @@ class ShardedModule(nn.Module):
         self.follow_tables()
 
     def _table_changed(self, table: ShardedTable) -> None:
-        self._parameters[self._names[table]] = table.parameter
+        self._registries[table]["weight"] = table.parameter
         self._built = None
         self._traced.forget_anchors()
 
@@ -108,7 +96,7 @@ class ShardedModule(nn.Module):
     def reset_parameters(self) -> None:
         """Draw the initial values again. They depend on the seed, and not on the layout."""
         self._engine.send_waiting()
-        for spec, table in zip(self._specs, self._tables.values(), strict=True):
+        for spec, table in zip(self._specs, self._tables, strict=True):
             table.initialize(spec.init_std, spec.padding_idx)
 
     def check(self) -> None:
@@ -140,10 +128,8 @@ class ShardedModule(nn.Module):
         if reset:
             self.reset_statistics()
         by_table = {t.name: [ids[n] for ids in served] for n, t in enumerate(self._engine.tables)}
-        found = Statistics(list(sent), [sum(ids) for ids in served], by_table)
-        found.keys_by_table = {name: [own[name][0] for own in holdings] for name in held}
-        found.memory_by_table = {name: [own[name][1] for own in holdings] for name in held}
-        return found
+        keys, memory = ({name: [own[name][n] for own in holdings] for name in held} for n in (0, 1))
+        return Statistics(list(sent), list(map(sum, served)), by_table, keys, memory)
 
     def local_loads(self) -> tuple[int, dict[ShardedTable, list[int]]]:
         """This rank's samples so far, and the ids that each of its shards was sent.
@@ -151,15 +137,14 @@ class ShardedModule(nn.Module):
         A table's list is in the order of `table.rectangles`. The counts start again when those of
         `statistics()` do. This is not a collective.
         """
-        tables, routes = list(self._tables.values()), self._built
+        tables, routes = self._tables, self._built
         if routes is None:
             return 0, {table: [0] * len(table.rectangles) for table in tables}
         return routes.counts.samples, _loads(routes, tables)
 
     def held_tables(self) -> list[HeldTable]:
         """The module's tables in order, for checkpoints and resharding."""
-        parts = self._full_keys, self._tables, self._tables.values(), self._current_specs()
-        return list(map(HeldTable, *parts))
+        return list(map(HeldTable, self._holders(), self._tables, self._current_specs()))
 
     def finish_lookups(self) -> None:
         """Collective. Wait for lookups in flight and raise their errors, before tables change."""
@@ -177,7 +162,7 @@ class ShardedModule(nn.Module):
     def _routes(self) -> Routes:
         guards.refuse_transforms()
         shards, routes = self._engine.shards(), self._built
-        self._check_parameters(shards.parameters)
+        self._check_parameters()
         if routes is None or routes.shards is not shards:
             counts = None if self._fusion is None else self._fusion.counts()
             options = self._features(), self._comm_dtype, self._static, counts
@@ -190,23 +175,23 @@ class ShardedModule(nn.Module):
 
         Nothing can be looked up there, but their keys can still be counted and evicted.
         """
-        like = self._engine.tables[0].parameter
+        like = self._engine.tables[0].local
         return None if like.is_cpu and not self._engine.group.moves(like.device) else self._routes()
 
-    def _check_parameters(self, expected: Sequence[torch.Tensor]) -> None:
-        """`expected` are those of all the engine's tables."""
-        held = self._parameters.values()
-        if len(held) < len(expected) or not all(map(operator.is_, held, expected)):
-            raise RuntimeError(guards.REPLACED)
+    def _check_parameters(self) -> None:
+        """`functional_call` replaces them without telling a module."""
+        for table, registry in self._registries.items():
+            if registry.get("weight") is not table.parameter:
+                raise RuntimeError(guards.REPLACED)
 
     def _features(self) -> list[Feature]:
-        held = zip(self._tables.values(), self._current_specs(), strict=True)
+        held = zip(self._tables, self._current_specs(), strict=True)
         return [Feature(name, t.number, spec) for t, spec in held for name in features_of(spec)]
 
     def _current_specs(self) -> list[Table]:
         return [
-            dataclasses.replace(spec, dtype=table.parameter.dtype)
-            for spec, table in zip(self._specs, self._tables.values(), strict=True)
+            dataclasses.replace(spec, dtype=table.local.dtype)
+            for spec, table in zip(self._specs, self._tables, strict=True)
         ]
 
     def _full_weight(self, number: int) -> torch.Tensor:
@@ -219,70 +204,23 @@ class ShardedModule(nn.Module):
         if torch.compiler.is_compiling():
             return self._traced.scores(number, query)
         refuse_transformed("scores", query)
-        like = self._routes().shards.parameters[number]
+        like = self._routes().shards.locals[number]
         autocast = autocast_dtype(like.device, like.dtype)
         return autograd.run(ScoresCall(self._engine, number, query, autocast))[0]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        self._engine.send_waiting()
-        before = [(p, p.device, p.dtype) for p in (t.parameter for t in self._tables.values())]
-        # Torch would give `fn` a compact gradient too, which has no storage.
-        for old, *kind in before:
-            if type(old.grad) is CompactGradient:
-                sample = fn(old.new_empty(0))
-                if [sample.device, sample.dtype] != kind:
-                    self._engine.forget_shards()
-        aside = {}
-        for table in self._tables.values():
-            if type(table.parameter.grad) is CompactGradient:
-                aside[table], table.parameter.grad = table.parameter.grad, None
         try:
             return super()._apply(fn, recurse)
         finally:
-            for (name, table), (old, *kind) in zip(self._tables.items(), before, strict=True):
-                new = self._parameters[name]
-                if new is not None and (new is not old or [new.device, new.dtype] != kind):
-                    table.bind(new)
-            for table, gradient in aside.items():
-                table.parameter.grad = gradient.following(table.parameter)
+            # With the flags of `torch.__future__`, torch swaps or replaces the Parameters.
+            for table, registry in self._registries.items():
+                if registry["weight"]._traced_as is None:
+                    table.bind(registry["weight"])
             self.follow_tables()
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        state_dict.label(self, destination, prefix)
-
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        self._engine.send_waiting()
-        state_dict.migrate(self, state, prefix)
-        plain, keyed = state_dict.unlabelled(self, state, prefix)
-        maps = {table: table.maps_of(own, table.parameter) for table, own in keyed.items()}
-        super()._load_from_state_dict(plain, prefix, *rest)
-        for table, own in keyed.items():
-            table.replace(maps[table], own.steps, own.seed)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        table = self.__dict__.get("_tables", {}).get(name)
-        if table is None:
-            super().__setattr__(name, value)
-        elif type(value) in (nn.Parameter, ShardParameter) and value.shape == table.parameter.shape:
-            table.bind(value)
-            self.follow_tables()
-        else:
-            raise RuntimeError(guards.REPLACED)
-
-    def __delattr__(self, name: str) -> None:
-        if name in self.__dict__.get("_tables", ()):
-            raise RuntimeError(guards.REPLACED)
-        super().__delattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_built": None,
-            "_traced": None,
-            "_engine": None,
-            "_names": None,
-            "_weights": None,
-        }
+        linked = "_built", "_traced", "_engine", "_registries", "_readers"
+        return super().__getstate__() | dict.fromkeys(linked)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from shardemb.engine.table import ShardedTable
 from shardemb.layout.table import Table
 from shardemb.nn import fused, guards, pooling
 from shardemb.nn.batch import add_source, is_jagged
+from shardemb.nn.holder import TableHolder
 from shardemb.nn.module import ShardedModule
 
 
@@ -52,7 +52,7 @@ def describe(
     )
 
 
-class OneTable(ShardedModule):
+class OneTable(ShardedModule, TableHolder):
     """Its table may be one of many in an engine: that of a collection, or of fused modules."""
 
     scale_grad_by_freq = False
@@ -63,20 +63,17 @@ class OneTable(ShardedModule):
         self, spec: Table, table: ShardedTable, fusion: Fusion | None = None, static: bool = False
     ) -> None:
         self._fusion = fusion
-        self._adopt([spec], [table], ["shard"], ["weight"], static=static)
+        self._keep(table)
+        self._adopt([spec], [table], static=static)
 
-    def _table_and_spec(self) -> tuple[ShardedTable, Table]:
-        return self._tables["shard"], self._specs[0]
-
-    def _check_parameters(self, expected: Sequence[torch.Tensor] = ()) -> None:
-        if self._parameters.get("shard") is not self._tables["shard"].parameter:
-            raise RuntimeError(guards.REPLACED)
+    def _holders(self) -> dict[str, torch.nn.Module]:
+        return {"weight": self}
 
     def local_loads(self) -> tuple[int, dict[ShardedTable, list[int]]]:
         if self._fusion is None:
             return super().local_loads()
         self._routes()
-        return self._fusion.samples[self._tables["shard"]], super().local_loads()[1]
+        return self._fusion.samples[self._table], super().local_loads()[1]
 
     def reset_statistics(self) -> None:
         super().reset_statistics()
@@ -114,7 +111,7 @@ class OneTable(ShardedModule):
         if fusion is not None:
             guards.refuse_transforms()
             self._check_parameters()
-            return fused.look_up(fusion, self._tables["shard"], self._specs[0], parse, batch)
+            return fused.look_up(fusion, self._table, self._specs[0], parse, batch)
         lookup = Lookup(self._engine, Request(self._routes(), None, parse, batch))
         (output,) = autograd.run(lookup)
         lookup.wait()

@@ -10,7 +10,7 @@ import torch
 from shardemb.engine.keyed_table import NO_MATRIX
 from shardemb.layout.table import KeyedTable
 from shardemb.nn.module import ShardedModule
-from shardemb.nn.weight import values_behind
+from shardemb.nn.table_view import values_behind
 from shardemb.retrieval import calls
 from shardemb.retrieval.queries import Arguments
 from shardemb.runtime.transforms import refuse_transformed

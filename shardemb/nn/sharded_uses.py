@@ -1,4 +1,4 @@
-"""The uses of `.weight` that leave the table sharded: lookups, and output layers.
+"""The uses of a table's Parameter that leave the table sharded: lookups, and output layers.
 
 Each function takes the arguments of torch's, with a TableView in the weight's place. It returns
 None for a call that is not such a use.
@@ -6,13 +6,15 @@ None for a call that is not such a use.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardemb.nn.table_view import TableView
+from shardemb.nn.table_view import TableView, table_view_of, values_behind
+from shardemb.tensor import functions
+from shardemb.tensor.sharded import FUNCTIONS, Sharded
 
 _INTEGERS = torch.int64, torch.int32
 
@@ -22,7 +24,7 @@ def _is_table(value: Any) -> bool:
 
 
 def _are_ids(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in _INTEGERS
+    return isinstance(value, Tensor) and not isinstance(value, Sharded) and value.dtype in _INTEGERS
 
 
 def _embedding(
@@ -72,7 +74,7 @@ def _index(weight: Any, index: Any) -> Tensor | None:
         ids = torch.tensor(ids, dtype=torch.int64)
     if not _are_ids(ids):
         return None
-    ids = ids.to(weight.readers.table.parameter.device)
+    ids = ids.to(weight.readers.table.parameter._sample.device)
     count = weight.shape[0]
     rows = weight.look_up(torch.where((ids < 0) & (ids >= -count), ids + count, ids))
     columns = [i for i in rest if i is not ...]
@@ -87,7 +89,11 @@ def _index_select(input: Any, dim: int, index: Any) -> Tensor | None:
 
 def _product(query: Any, weight: Any, transposed: bool) -> Tensor | None:
     """`query @ weight` if the view is `transposed`, and otherwise `query @ weight.T`."""
-    if not isinstance(weight, TableView) or not isinstance(query, Tensor):
+    if (
+        not isinstance(weight, TableView)
+        or not isinstance(query, Tensor)
+        or isinstance(query, Sharded)
+    ):
         return None
     rows = weight.scored_rows(transposed)
     if rows is None or query.layout is not torch.strided or query.is_nested:
@@ -99,7 +105,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
     scores = _product(input, weight, False)
     if scores is None or bias is None:
         return scores
-    bias = bias.read("linear") if isinstance(bias, TableView) else bias
+    bias = bias.read("linear") if isinstance(bias, TableView) else values_behind(bias)
     return scores + bias.to(scores.dtype)
 
 
@@ -154,3 +160,28 @@ USES: dict[str, Callable[..., Tensor | None]] = {
     "addmm": _addmm,
     "einsum": _einsum,
 }
+
+
+def has_usual_arguments(function: Any) -> bool:
+    """Torch's ops, and these two, have the names of the functions above but other arguments."""
+    is_op = hasattr(function, "overloadpacket")
+    return not is_op and function is not torch.embedding and function is not torch.embedding_bag
+
+
+@FUNCTIONS.implements(*USES)
+def _use(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def described(value: Any) -> Any:
+        if type(value) is list:
+            return list(map(described, value))
+        return table_view_of(value) or value
+
+    name = functions.name_of(function)
+    if name == "__getitem__":
+        args = [args[0], functions.plain_index(args[1])]
+        if functions.may_slice(args[1]):
+            return functions.view(function, args, kwargs)
+    if "out" not in kwargs and has_usual_arguments(function):
+        named = {key: described(value) for key, value in kwargs.items()}
+        if (result := USES[name](*map(described, args), **named)) is not None:
+            return result
+    return functions.on_copies(function, args, kwargs)

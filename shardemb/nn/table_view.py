@@ -1,21 +1,20 @@
-"""What `.weight`, or a view of it, stands for: some elements of a table, and how to read them."""
+"""What a table's Parameter, or a view of it, needs in order to be looked up and scored."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-import warnings
+import weakref
 from typing import Any, NamedTuple
 
 import torch
 
 from shardemb.engine.table import ShardedTable
-from shardemb.engine.whole import gather
 from shardemb.nn.one_table import OneTable, describe
-from shardemb.runtime import callers, tracing
+from shardemb.runtime import private, tracing
 from shardemb.runtime.group import digest
-
-_QUIETLY_GATHERED_BYTES = 256 << 20
+from shardemb.tensor import reading
+from shardemb.tensor.sharded import Sharded, ShardedTensor, ShardedView
+from shardemb.tensor.window import Window, on_meta
 
 
 class Options(NamedTuple):
@@ -30,16 +29,77 @@ class Options(NamedTuple):
     include_last_offset: bool = False
 
 
+@dataclasses.dataclass(eq=False)
+class TableView:
+    """Some of a table's elements, with or without its gradient."""
+
+    readers: Readers
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    detached: bool = False
+    sliced: bool = False
+    tensor: Any = None  # what it describes
+
+    def is_table(self) -> bool:
+        readers = self.readers
+        return self.shape == (readers.rows, readers.dim) and self.strides == (readers.dim, 1)
+
+    def scored_rows(self, transposed: bool) -> slice | None:
+        """Its rows, if it is a matrix of whole rows, and so can take a part of the table's scores.
+
+        That holds for however few, since ranks that slice differently must make the same call.
+        """
+        readers, order = self.readers, -1 if transposed else 1
+        if len(self.shape) != 2 or not readers.dim:
+            return None
+        (rows, width), strides = self.shape[::order], self.strides[::order]
+        if width != readers.dim or strides != (width, 1):
+            return None
+        if self.detached and readers.table.parameter.requires_grad and torch.is_grad_enabled():
+            return None  # the query needs its gradient, and the table must get none
+        return slice(self.offset // width, self.offset // width + rows)
+
+    def scores(self, query: torch.Tensor, rows: slice) -> torch.Tensor:
+        scores = self.readers.get()._scores(self.readers.table.number, query)
+        return scores[..., rows].contiguous() if self.sliced else scores
+
+    def grad_mode(self) -> Any:
+        return torch.set_grad_enabled(torch.is_grad_enabled() and not self.detached)
+
+    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        with self.grad_mode():
+            return self.readers.look_up(ids)
+
+    def read(self, operation: str) -> torch.Tensor:
+        """Collective and differentiable. A copy."""
+        if not torch.compiler.is_compiling():
+            with private.no_overrides():
+                return reading.read(self.tensor, operation)
+        self.readers.warn_of_gather(operation)
+        with self.grad_mode():
+            whole = self.readers.get()._full_weight(self.readers.table.number)
+        return whole if self.is_table() else whole.T
+
+
 class Readers:
-    """For a table, a hidden module for each choice of options with which it is looked up."""
+    """For a table, a hidden module for each choice of options with which it is looked up.
+
+    The modules that hold the table hold this too.
+    """
 
     def __init__(self, table: ShardedTable) -> None:
         self.table, self.rows, self.dim = table, table.rows, table.dim
         self._attributes: dict[Options, str] = {}
-        self._has_warned = False
+        self._stand_ins: list[str] = []
+        table.link.readers = weakref.ref(self)
 
     def get(self, *options: Any) -> OneTable:
         return getattr(self, self._attribute_for(*options))
+
+    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        """Collective. Rows of the table, by ids on its device."""
+        return self.get()._embed(ids)
 
     @tracing.run_while_tracing
     def _attribute_for(self, *given: Any) -> str:
@@ -49,7 +109,7 @@ class Readers:
         """
         options, table = Options(*given), self.table
         if options not in self._attributes:
-            spec = describe(table.name, self.rows, self.dim, table.parameter.dtype, *options[:-1])
+            spec = describe(table.name, self.rows, self.dim, table.local.dtype, *options[:-1])
             module = OneTable()
             module.scale_grad_by_freq, module._mode = options.scale_grad_by_freq, options.mode
             module.include_last_offset = options.include_last_offset
@@ -61,125 +121,80 @@ class Readers:
     def follow_table(self) -> None:
         for attribute in self._attributes.values():
             getattr(self, attribute).follow_tables()
+        self.follow_values()
+
+    def follow_values(self) -> None:
+        for name in self._stand_ins:
+            setattr(self, name, self._new_stand_in(name))
 
     @tracing.run_while_tracing
-    def note_gather(self, rows: int, operation: str) -> bool:
-        size = rows * self.dim * self.table.parameter.element_size()
-        if size > _QUIETLY_GATHERED_BYTES and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{operation} on the weight of table {self.table.name!r} gathers {size >> 20:,} "
-                "MiB on every rank. Lookups, weight[ids], F.linear and x @ weight.T leave it "
-                "sharded, and local_shards() has this rank's part.",
-                stacklevel=callers.depth_of_program(),
-            )
+    def warn_of_gather(self, operation: str) -> bool:
+        reading.warn_if_large(operation, self.table.place, self.rows, self.table.local.dtype)
         return True
 
+    def traced_view(self, name: str) -> TableView:
+        """In traced code: what a tensor that is `_traced_as` this stands for."""
+        order = -1 if name.endswith("_t") else 1
+        shape, strides = (self.rows, self.dim)[::order], (self.dim, 1)[::order]
+        return TableView(self, shape, strides, 0, name.startswith("data"))
 
-@dataclasses.dataclass(eq=False)
-class TableView:
-    """A strided view of the table, taken as one contiguous matrix."""
+    def stand_in(self, detached: bool, transposed: bool) -> torch.Tensor:
+        """In traced code, which can follow no new sharded tensor: `.data`, `.T`, or both."""
+        name = ("data" if detached else "weight") + ("_t" if transposed else "")
+        return self.table.parameter if name == "weight" else getattr(self, self._keep(name))
 
-    readers: Readers
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
-    detached: bool = False
-    # Ranks may slice differently, and must still make the same collectives.
-    sliced: bool = False
-    of_gradient: bool = False
+    @tracing.run_while_tracing
+    def _keep(self, name: str) -> str:
+        if name not in self._stand_ins:
+            self._stand_ins.append(name)
+            setattr(self, name, self._new_stand_in(name))
+        return name
 
-    @staticmethod
-    def whole(table: ShardedTable) -> TableView:
-        return TableView(Readers(table), (table.rows, table.dim), (table.dim, 1))
+    def _new_stand_in(self, name: str) -> Sharded:
+        parameter = self.table.parameter
+        with torch.inference_mode(False), private.no_overrides():
+            tensor: Any = parameter._alias()
+            if name.endswith("_t"):
+                tensor = ShardedView(tensor, on_meta(tensor).T, False)
+            if name == "weight_t":  # eager code may get it, where the graph breaks
+                tensor._source = parameter
+                tensor.requires_grad_().register_post_accumulate_grad_hook(_refuse_gradient)
+            tensor._traced_as, tensor._sample = name, parameter._sample
+        return tensor
 
-    def on_meta(self) -> torch.Tensor:
-        readers = self.readers
-        whole = torch.empty(readers.rows * readers.dim, device="meta")
-        return whole.as_strided(self.shape, self.strides, self.offset)
 
-    def like(self, view: torch.Tensor, first_row: int = 0, **changes: Any) -> TableView:
-        """The place of a view of the table's rows from `first_row` on."""
-        offset = int(view.storage_offset()) + first_row * self.readers.dim
-        shape, strides = tuple(view.shape), view.stride()
-        return dataclasses.replace(self, shape=shape, strides=strides, offset=offset, **changes)
+def _refuse_gradient(_: torch.Tensor) -> None:
+    raise RuntimeError(
+        "compiled code has transposed one of shardemb's tables for a custom Function that it "
+        "doesn't compile: transpose it outside, or give the Function full_weight()"
+    )
 
-    def values(self) -> torch.Tensor:
-        """This rank's part of what is viewed."""
-        table = self.readers.table
-        values = table.parameter.grad if self.of_gradient else table.parameter
-        if values is None:
-            raise RuntimeError(f"the gradient of table {table.name!r} has been cleared")
-        return values
 
-    def requires_grad(self) -> bool:
-        return not self.detached and self.readers.table.parameter.requires_grad
+def readers_of(table: ShardedTable) -> Readers:
+    return table.link.readers() or Readers(table)
 
-    def span(self) -> range:
-        """The rows from its first element to its last."""
-        if 0 in self.shape:
-            return range(0)
-        reach = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        dim = self.readers.dim
-        return range(self.offset // dim, (self.offset + reach) // dim + 1)
 
-    def is_whole_rows(self) -> bool:
-        """Whether it has all elements of its span, in their order."""
-        count = math.prod(self.shape)
-        return count == len(self.span()) * self.readers.dim and self.on_meta().is_contiguous()
-
-    def is_table(self) -> bool:
-        readers = self.readers
-        whole = self.shape == (readers.rows, readers.dim) and self.strides == (readers.dim, 1)
-        return whole and not self.of_gradient
-
-    def scored_rows(self, transposed: bool) -> slice | None:
-        """Its rows, if it is a matrix of so many that the table's scores are worth computing."""
-        readers, order = self.readers, -1 if transposed else 1
-        if len(self.shape) != 2 or self.of_gradient or not readers.dim:
+def table_view_of(tensor: Any) -> TableView | None:
+    """Unless its gradient must pass through other tensors on the way to the table's Parameter."""
+    if not isinstance(tensor, Sharded) or tensor._link is None:
+        return None
+    with private.no_overrides():
+        whole = tensor._whole if isinstance(tensor, ShardedView) else tensor
+        assert isinstance(whole, ShardedTensor)
+        table, source = whole._table(), getattr(tensor, "_source", tensor)
+        if not table or table.is_keyed or tensor.dtype != whole.dtype or tensor.is_meta:
             return None
-        (rows, width), strides = self.shape[::order], self.strides[::order]
-        if width != readers.dim or strides != (width, 1) or 2 * rows < readers.rows:
+        if (readers := table.link.readers()) is None:
             return None
-        if self.detached and readers.table.parameter.requires_grad and torch.is_grad_enabled():
-            return None  # the query needs its gradient, and the table must get none
-        return slice(self.offset // width, self.offset // width + rows)
+        if not torch.is_grad_enabled():
+            reading.expect_plain_gradient(tensor)  # this may be the forward of a custom Function
+        elif tensor.requires_grad and source is not table.parameter:
+            return None
+        _, *place = Window.of(tensor)
+        is_sliced = getattr(tensor, "_is_sliced", False)
+        return TableView(readers, *place, source is not table.parameter, is_sliced, tensor)  # type: ignore[call-arg, arg-type]
 
-    def scores(self, query: torch.Tensor, rows: slice) -> torch.Tensor:
-        scores = self.readers.get()._scores(self.readers.table.number, query)
-        return scores if self.is_table() or not self.sliced else scores[..., rows].contiguous()
 
-    def grad_mode(self) -> Any:
-        return torch.set_grad_enabled(torch.is_grad_enabled() and not self.detached)
-
-    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
-        """Collective. Rows of the table, by ids on its device."""
-        with self.grad_mode():
-            return self.readers.get()._embed(ids)
-
-    def fetch(self, operation: str) -> tuple[range, torch.Tensor]:
-        """Collective. A copy of some rows that include the view's."""
-        readers, table = self.readers, self.readers.table
-        rows = self.span() if self.sliced and not self.of_gradient else range(readers.rows)
-        readers.note_gather(len(rows), operation)
-        if self.of_gradient:
-            table.group.enter(f"a read of the gradient of {table.name!r}")
-            return rows, gather(table, table.parameter.device, self.values().to_dense())
-        if self.sliced:
-            ids = torch.arange(rows.start, rows.stop, device=table.parameter.device)
-            return rows, self.look_up(ids)
-        with self.grad_mode():
-            return rows, readers.get()._full_weight(table.number)
-
-    def within(self, rows: range, copy: torch.Tensor) -> torch.Tensor:
-        """The same view of what `fetch` returned."""
-        if self.shape == tuple(copy.shape) and self.strides == (self.readers.dim, 1):
-            return copy
-        if self.shape[::-1] == tuple(copy.shape) and self.strides == (1, self.readers.dim):
-            return copy.T
-        offset = self.offset - rows.start * self.readers.dim if len(rows) else 0
-        return copy.as_strided(self.shape, self.strides, offset)
-
-    def read(self, operation: str) -> torch.Tensor:
-        """Collective and differentiable. A copy."""
-        return self.within(*self.fetch(operation))
+def values_behind(value: Any) -> Any:
+    """Collective for a sharded tensor or a view of one, which it reads. Anything else stays."""
+    return torch.cat([value]) if isinstance(value, Sharded) else value

@@ -90,7 +90,7 @@ class TracedModule(Bridge):
             self.whole = _Unchecked(features, None)
             for names, attribute in self._selected.items():
                 setattr(self, attribute, _Unchecked(features, names))
-            self._tables = [(t.rows, t.dim, t.parameter.dtype) for t in module._engine.tables]
+            self._tables = [(t.rows, t.dim, t.local.dtype) for t in module._engine.tables]
             for reach, attribute in self._anchored.items():
                 setattr(self, attribute, module._engine.anchor(reach))
             self._is_prepared = True
@@ -202,7 +202,7 @@ class TracedModule(Bridge):
         match constants:
             case "fused", grad_enabled, forms:
                 sources = Sources(list(tensors), forms)
-                table, spec = module._table_and_spec()
+                table, spec = module._table, module._specs[0]
                 return fused.CompiledCall(engine, table, spec, sources, grad_enabled)
             case "full_weight", number:
                 return FullWeightCall(engine, number)

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from shardemb.engine import keyed_state
 from shardemb.engine.engine import Engine, by_engine
 from shardemb.engine.gradient import any_of
 from shardemb.engine.keyed_table import STATE_KEYS, ShardedKeys, copies
@@ -19,12 +20,14 @@ from shardemb.engine.reduce import Rule
 from shardemb.engine.shards import Shards
 from shardemb.engine.table import ShardedTable, table_of
 from shardemb.layout.table import sum_dtype
-from shardemb.nn import guards, optimizer_state
 from shardemb.runtime import memory, private, streams
 from shardemb.runtime.group import Group
 from shardemb.runtime.profiling import phase
+from shardemb.tensor.operands import own_part
+from shardemb.tensor.place import Kind, Place
+from shardemb.tensor.sharded import ShardedTensor
 
-# The state with one value for each row of each local rectangle. All other is like the Parameter.
+# The state with one value for each row. All other is like the Parameter.
 ROWWISE_STATE = "rowwise_sum"
 # In a saved param group: how far each table's rounding noise is, where its step count doesn't tell.
 _UPDATES = "shardemb_updates"
@@ -46,12 +49,10 @@ class _Part(NamedTuple):
 class TableOptimizer(torch.optim.Optimizer):
     _rule: ClassVar[str]
     _state_names: ClassVar[tuple[str, ...]]
-    _is_new: bool  # whether the parts have changed since the last step
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         self._forget_parts()
         super().__init__(params, defaults)
-        optimizer_state.watch(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -71,7 +72,7 @@ class TableOptimizer(torch.optim.Optimizer):
         """
         if torch.compiler.is_compiling():
             return self._uncompiled_step(*args, **named)
-        observed = guards.step_is_observed(self)
+        observed = private.step_is_observed(self)
         return (self._observed_step if observed else self._step)(*args, **named)
 
     # Torch's wrapper, which runs hooks and opens a profiler range, is a tenth of a small step.
@@ -89,15 +90,12 @@ class TableOptimizer(torch.optim.Optimizer):
     def _update_all(self) -> None:
         parts = self._current_parts()
         for group in self._groups:
-            group.enter(self._describe_step(group) if group.debugging else "")
+            group.enter_quietly(self._describe_step(group) if group.debugging else "")
         work = []
         for part in parts:
             shards = part.engine.shards()
             if tables := part.engine.pending.collect(part.tables):
                 work.append((part, shards, tables))
-        if len(work) < len(parts) or self._is_new:
-            guards.check_optimizer(self)
-            self._is_new = False
         skip = any_of([part.engine.pending.total.skip() for part, _, _ in work])
         keyed = [
             shards.keyed[t]
@@ -159,13 +157,14 @@ class TableOptimizer(torch.optim.Optimizer):
                 part.engine.pending.release_cleared()
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state; `shardemb.save` writes one that any ranks and layout can load."""
+        """Local. Its tensors are sharded as the tables are."""
         state = super().state_dict()
         for group, saved in zip(self.param_groups, state["param_groups"], strict=True):
             for table, key in zip(map(table_of, group["params"]), saved["params"], strict=True):
                 if isinstance(table, ShardedKeys) and self.state.get(table.parameter):
                     own = state["state"][key] = copy.copy(state["state"][key])
-                    own.update(copies(table.with_keys(self.state[table.parameter])))
+                    with_keys = copies(table.with_keys(self.state[table.parameter]))
+                    own.update(keyed_state.labelled(with_keys, table))
             updates = [self._updates_beyond_steps(table_of(p)) for p in group["params"]]
             if any(updates):
                 saved[_UPDATES] = updates
@@ -179,8 +178,12 @@ class TableOptimizer(torch.optim.Optimizer):
         return updates if updates > steps else 0
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """For the same rank and layout; `shardemb.load` takes any."""
-        state_dict = optimizer_state.unlabelled(self, state_dict)
+        """Local, for sharded state in the tables' layout, and for the plain model's whole state."""
+        if any("shardemb_shards" in group for group in state_dict["param_groups"]):
+            raise RuntimeError(
+                "this is one rank's part of an optimizer's state, from shardemb 0.1. Give all "
+                "ranks' state dicts to shardemb.migrate.load_state_dicts."
+            )
         for group in state_dict["param_groups"]:  # they may be those of torch's optimizer
             _check_options(group)
         parameters = [p for group in self.param_groups for p in group["params"]]
@@ -189,14 +192,19 @@ class TableOptimizer(torch.optim.Optimizer):
         tables = [table for group in self.param_groups for table in _tables(group)]
         for table in tables:
             if state := saved.get(table.parameter):
-                shapes = {name: tuple(value.shape) for name, value in state.items()}
+                if isinstance(table, ShardedKeys):
+                    state = keyed_state.unlabelled(state, table)
+                state = {n: torch.as_tensor(v) for n, v in state.items() if v is not None}
+                saved[table.parameter], shapes = (
+                    state,
+                    {n: tuple(v.shape) for n, v in state.items()},
+                )
                 expected = self._state_shapes(table, len(state.get(STATE_KEYS, ())))
                 if table.is_keyed:
                     expected[STATE_KEYS] = shapes.get(STATE_KEYS, (0,))[:1]
                 if shapes != expected:
                     raise ValueError(
-                        f"the state of table {table.name!r} has {shapes}, not {expected}: use "
-                        "shardemb.load for another layout"
+                        f"the state of table {table.name!r} has {shapes}, not {expected}"
                     )
         # Torch would round the state of a 16-bit table to the table's dtype.
         rates, states = [group["lr"] for group in self.param_groups], self.state
@@ -218,7 +226,10 @@ class TableOptimizer(torch.optim.Optimizer):
                 for value in () if saved.get(table.parameter) else states[table.parameter].values():
                     value.zero_()
             for name, value in (saved.get(table.parameter) or {}).items():
-                self._prepare_state(table)[name].copy_(value)
+                own = self._prepare_state(table)[name]
+                if isinstance(own, ShardedTensor) and not isinstance(value, ShardedTensor):
+                    own, value = own._local, own._place.cut(value)
+                own.copy_(value)
 
     def current_state(self, table: ShardedTable) -> dict[str, torch.Tensor]:
         """A table's state as the next step would use it, or `{}` if none has been created."""
@@ -227,7 +238,6 @@ class TableOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._forget_parts()
-        optimizer_state.watch(self)
         for group in self.param_groups:
             for table in filter(None, map(table_of, group["params"])):
                 table.optimizers.add(self)
@@ -252,7 +262,7 @@ class TableOptimizer(torch.optim.Optimizer):
             self._parts.sort(key=lambda part: (part.engine.label(), part.tables))
             self._prepared.update(part.engine.shards() for part in self._parts)
             self._groups = list(dict.fromkeys(part.engine.group for part in self._parts))
-            self._listed, self._is_new = listed, True
+            self._listed = listed
         return self._parts
 
     def _describe_step(self, group: Group) -> str:
@@ -274,24 +284,28 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def _state_shapes(self, table: ShardedTable, keys: int = 0) -> dict[str, tuple[int, ...]]:
         """A keyed table's are for so many `keys`."""
-        rows = sum(len(rectangle.rows) for rectangle in table.rectangles)
-        shape = tuple(table.parameter.shape)
-        if table.is_keyed:
-            rows, shape = keys, (keys, shape[1])
+        rows, width = (
+            (keys, len(table.columns)) if isinstance(table, ShardedKeys) else table.place.shape
+        )
+        rowwise = (rows if width or table.is_keyed else 0,)
         return {"step": ()} | {
-            n: (rows,) if n == ROWWISE_STATE else shape for n in self._state_names
+            name: rowwise if name == ROWWISE_STATE else (rows, width) for name in self._state_names
         }
 
     def _prepare_state(self, table: ShardedTable) -> dict[str, torch.Tensor]:
         """Create a table's state, or let it follow the table to another device or dtype."""
-        state, like = self.state[table.parameter], table.parameter
+        state, like = self.state[table.parameter], table.local
         if isinstance(table, ShardedKeys) and state and table.fits(state):
             return state
         for name, shape in self._state_shapes(table).items():
             dtype = torch.int64 if name == "step" else sum_dtype(like.dtype)
+            place = None if name == "step" or table.is_keyed else place_of_state(table, name)
             if name not in state or state[name].is_meta:
-                state[name] = memory.zeros(shape, dtype, like.device)
-            elif state[name].shape[table.is_keyed :] != shape[table.is_keyed :]:
+                zeros = memory.zeros(place.local_shape if place else shape, dtype, like.device)
+                state[name] = ShardedTensor(zeros, place) if place else zeros
+            elif place and not isinstance(state[name], ShardedTensor):  # as after unpickling
+                state[name] = own_part(state[name], place, like.device)
+            elif place and state[name]._place != place:
                 raise RuntimeError(f"table {table.name!r} was resharded without this optimizer")
             state[name] = state[name].to(like.device, dtype)
         if isinstance(table, ShardedKeys):
@@ -321,8 +335,14 @@ class TableOptimizer(torch.optim.Optimizer):
             self.state[shards.parameters[table]] or self._prepare_state(shards.tables[table])
             for table in tables
         ]
-        state = [own[name] for name in ("step", *self._state_names) for own in states]
+        state = [own["step"] for own in states]
+        for name in self._state_names:  # that of a keyed table is plain
+            state += [getattr(own[name], "_local", own[name]) for own in states]
         part.engine.pending.total.update(tables, state, part.engine.noise, rule)
+
+
+def place_of_state(table: ShardedTable, name: str) -> Place:
+    return table.place.replace(kind=Kind.ROWS) if name == ROWWISE_STATE else table.place
 
 
 def _tables(group: dict[str, Any]) -> list[ShardedTable]:

@@ -5,26 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
+from shardemb.engine.compact import CompactGradient
 from shardemb.engine.engine import Engine, by_engine
-from shardemb.engine.parameter import rule_for
-from shardemb.engine.pending import CompactGradient
 from shardemb.engine.table import ShardedTable, table_of
-from shardemb.layout.grid import is_replicated
 from shardemb.layout.table import sum_dtype
-from shardemb.nn import torch_optimizers
-from shardemb.nn.parameter_rules import table_like
-from shardemb.nn.weight import parameter_behind
-from shardemb.runtime import callers, private
+from shardemb.runtime import private
 from shardemb.runtime.group import Group
-
-_SUMMED_AT_ONCE = 4096
-_LIGHTNINGS_NORMS = "lightning.pytorch.utilities.grads", "pytorch_lightning.utilities.grads"
+from shardemb.tensor.functions import checked_gradient
+from shardemb.tensor.reductions import over_ranks, total_of
+from shardemb.tensor.sharded import powers_of
 
 
 def clip_grad_norm_(
@@ -56,7 +49,6 @@ def clip_grad_norm_(
 
 def _clip(parameters: torch.Tensor | Iterable[torch.Tensor], *options: Any) -> torch.Tensor:
     given = dict.fromkeys([parameters] if isinstance(parameters, torch.Tensor) else parameters)
-    given = dict.fromkeys(map(parameter_behind, given))
     with torch.no_grad(), private.no_overrides():
         return _clip_listed(list(given), *options)
 
@@ -69,7 +61,9 @@ def _clip_listed(
         raise ValueError(f"norm_type must be above 0, not {norm_type}")
     engines = by_engine(filter(None, map(table_of, given)))
     for group in dict.fromkeys(engine.group for engine, _ in engines):
-        group.enter(f"clip_grad_norm_({float(max_norm)}, {power})" if group.debugging else "")
+        group.enter_quietly(
+            f"clip_grad_norm_({float(max_norm)}, {power})" if group.debugging else ""
+        )
     trained = [parameter for parameter in given if parameter.grad is not None]
     if not trained:
         return torch.zeros((), device="cpu")
@@ -78,11 +72,11 @@ def _clip_listed(
     for table in (engine.tables[number] for engine, numbers in engines for number in numbers):
         if table.parameter.grad is not None:
             by_group.setdefault(table.group, []).append(table)
-    parts = _dense_powers([p.grad for p in trained if not table_of(p)], power)  # type: ignore[misc]
+    parts = [part for p in trained if not table_of(p) for part in powers_of(p.grad, power)]  # type: ignore[arg-type]
     for group, tables in by_group.items():
-        local = _total(_table_powers(tables, power), power, tables[0].parameter.device)
-        parts.append(_over_ranks(group, local, power))
-    total = _total(parts, power, device)
+        local = total_of(_table_powers(tables, power), power, tables[0].parameter.device)
+        parts.append(over_ranks(group, local, power))
+    total = total_of(parts, power, device)
     dtype = functools.reduce(torch.promote_types, (sum_dtype(p.dtype) for p in trained))
     norm = (total if power == math.inf else total ** (1 / power)).to(dtype)
     if error_if_nonfinite and not norm.isfinite():
@@ -102,55 +96,6 @@ def _clip_listed(
 _uncompiled_clip = private.not_compiled(_clip)
 
 
-@rule_for(torch.linalg.vector_norm, private.foreach_norm, breaks_graph=True)
-def _norms_for_torch(caller: FrameType | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """In torch's clipping and `get_total_norm`, a part of a table has the whole table's norm."""
-    if callers.running("torch.nn.utils.clip_grad") is None:
-        torch_optimizers.refuse_reduction(caller, table_like(args[0]) if args else None)
-        return function(*args, **kwargs)
-    tensors, power = args
-    if isinstance(tensors, torch.Tensor):
-        return _whole_norms([tensors], power)[0]
-    return _whole_norms(tensors, power)
-
-
-@rule_for(torch.Tensor.norm, torch.norm, torch.linalg.norm)
-def _norm_for_others(caller: FrameType, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Lightning's `grad_norm`, whose results people log, gets the whole table's."""
-    if callers.module_of(caller) in _LIGHTNINGS_NORMS:
-        return _whole_norms(args[:1], kwargs["p"])[0]
-    asker = caller.f_back if function is torch.norm else caller  # that one is written in Python
-    torch_optimizers.refuse_reduction(asker, table_like(args[0]) if args else None)
-    return function(*args, **kwargs)
-
-
-def _whole_norms(tensors: Sequence[torch.Tensor], power: float) -> list[torch.Tensor]:
-    """Collective: one all-reduce for all tables of a group."""
-    if not power > 0:
-        raise ValueError(f"as in shardemb.clip_grad_norm_, norm_type must be above 0, not {power}")
-    by_group: dict[Group, list[int]] = {}
-    others: list[int] = []
-    for at, tensor in enumerate(tensors):
-        table = table_like(tensor)
-        (others if table is None else by_group.setdefault(table.group, [])).append(at)
-    found = private.foreach_norm([tensors[at] for at in others], power) if others else ()
-    norms = dict(zip(others, found, strict=True))
-    for group, places in by_group.items():
-        group.enter(f"torch's norm of order {power} of {len(places)} tables")
-        device = tensors[places[0]].device
-        own = [_total(_dense_powers([tensors[at]], power), power, device) for at in places]
-        totals = _over_ranks(group, torch.stack(own), power)
-        for at, norm in zip(places, totals ** (1 if power == math.inf else 1 / power), strict=True):
-            norms[at] = norm.to(tensors[at].dtype)
-    return [norms[at] for at in range(len(tensors))]
-
-
-def _over_ranks(group: Group, local: torch.Tensor, power: float) -> torch.Tensor:
-    # A NaN need not survive a reduction by maximum, so it travels as a flag.
-    both = group.all_reduce(torch.stack([local, local.isnan()]), largest=power == math.inf)
-    return torch.where(both[1] > 0, math.nan, both[0])
-
-
 def compact_tables(tables: Iterable[ShardedTable]) -> list[tuple[Engine, list[int]]]:
     """Those whose gradients are compact, by engine, with each engine's `pending` up to date."""
     found = by_engine(table for table in tables if type(table.parameter.grad) is CompactGradient)
@@ -162,39 +107,12 @@ def compact_tables(tables: Iterable[ShardedTable]) -> list[tuple[Engine, list[in
 
 def _table_powers(tables: Sequence[ShardedTable], power: float) -> list[torch.Tensor]:
     """Tensors whose elements add up to this rank's sum of |g| ** power."""
-
-    def counts(table: ShardedTable) -> bool:
-        return table.group.rank == 0 or not is_replicated(table.grid)
-
     powers = []
     for engine, numbers in compact_tables(tables):
         engine.pending.total.find_slots(numbers)
-        if own := [number for number in numbers if counts(engine.tables[number])]:
+        if own := [number for number in numbers if engine.tables[number].place.counts]:
             powers.append(engine.pending.total.row_norms(own, power))
-    gradients: Any = (table.parameter.grad for table in tables if counts(table))
-    return powers + _dense_powers([g for g in gradients if type(g) is not CompactGradient], power)
-
-
-def _dense_powers(gradients: Sequence[torch.Tensor], power: float) -> list[torch.Tensor]:
-    powers = []
-    for gradient in gradients:
-        values = gradient.coalesce().values() if gradient.is_sparse else gradient
-        if values.numel():
-            wide = torch.promote_types(values.dtype, torch.float32)
-            norm = torch.linalg.vector_norm(values, power, dtype=wide)
-            norm = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).double()
-            powers.append(norm if power == math.inf else norm**power)
+    for table in tables:
+        if table.place.counts and type(gradient := table.parameter.grad) is not CompactGradient:
+            powers += checked_gradient(gradient, table.place)._powers(power)  # type: ignore[arg-type]
     return powers
-
-
-def _total(parts: Sequence[torch.Tensor], power: float, device: torch.device) -> torch.Tensor:
-    zero = torch.zeros(1, dtype=torch.float64, device=device)
-    values = torch.cat([zero, *(part.reshape(-1).to(device) for part in parts)])
-    if power == math.inf:
-        return values.amax()
-    # Torch shares one long sum out among its threads, and rounds differently for each number of
-    # them. It gives each row of a matrix to a single thread.
-    while len(values) > _SUMMED_AT_ONCE:
-        padded = F.pad(values, (0, -len(values) % _SUMMED_AT_ONCE))
-        values = padded.view(-1, _SUMMED_AT_ONCE).sum(1)
-    return values.sum()

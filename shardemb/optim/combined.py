@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from shardemb.nn.optimizer_state import Delegating
 
-
-class Combined(Delegating):
+class Combined(Optimizer):
     """One optimizer that steps all of `optimizers`, in their order.
 
     Its `param_groups` are theirs, so a scheduler or a scaler acts on all of them. `save`, `load`
@@ -27,6 +25,8 @@ class Combined(Delegating):
         )
     """
 
+    parts: tuple[Optimizer, ...]
+
     def __init__(self, *optimizers: Optimizer) -> None:
         parts: list[Optimizer] = []
         for optimizer in optimizers:
@@ -34,7 +34,7 @@ class Combined(Delegating):
                 raise TypeError(f"Combined takes Optimizers, not {type(optimizer).__name__}")
             if isinstance(optimizer, torch.optim.LBFGS):
                 raise ValueError("Combined runs a closure once, and LBFGS needs it many times")
-            parts += optimizer.parts if isinstance(optimizer, Delegating) else [optimizer]
+            parts += optimizer.parts if isinstance(optimizer, Combined) else [optimizer]
         if not parts:
             raise ValueError("Combined needs at least one optimizer")
         held = [id(p) for part in parts for p in _parameters(part)]

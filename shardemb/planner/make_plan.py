@@ -91,6 +91,20 @@ def make_plan(
     )
 
 
+def plan_of(model: nn.Module) -> Plan:
+    """The layout that the sharded tables of `model` have now, under their names in the model.
+
+    Raises ValueError if it has none.
+
+    Example:
+        >>> shardemb.plan_of(model).save("plan.json")
+    """
+    size, specs = group_of(model).size, distinct_tables(model)
+    if not specs:
+        raise ValueError("the model has no sharded tables: call shardemb.parallelize first")
+    return Plan({spec.name: table.grid for table, spec in specs.items()}, size)
+
+
 def _unsharded_tables(model: nn.Module) -> list[Table]:
     """As `parallelize` names them: a weight by the first module that holds it."""
     tables: dict[int, Table] = {}

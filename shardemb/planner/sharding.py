@@ -70,14 +70,6 @@ def resolve(
     return {table.name: chosen[table.name] for table in tables}
 
 
-def is_planned(sharding: Sharding, tables: Sequence[Table], world_size: int) -> bool:
-    """Whether the planner chooses any of the grids, so that another release may choose others."""
-    if isinstance(sharding, Plan) and sharding._estimates:
-        return True
-    choices = _choices(sharding, [table.name for table in tables], world_size)
-    return len(choices) < len(tables) or "auto" in choices.values()
-
-
 def _choices(sharding: Sharding, names: Sequence[str], world_size: int) -> dict[str, str | Grid]:
     if isinstance(sharding, Plan) and sharding.world_size != world_size:
         raise ValueError(f"the Plan is for {sharding.world_size} ranks, but there are {world_size}")

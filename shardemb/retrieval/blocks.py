@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 
 from shardemb._C import wire
-from shardemb.engine import status
 from shardemb.engine.anchor import reach_of
 from shardemb.engine.autograd import Call
 from shardemb.engine.engine import Engine
@@ -25,7 +24,7 @@ from shardemb.layout import grid as grids
 from shardemb.retrieval.queries import Arguments, Queries
 from shardemb.retrieval.tiles import Tile, spans_by_rank, tiles
 from shardemb.runtime import memory, streams
-from shardemb.runtime.group import digest
+from shardemb.runtime.group import FREE_WORDS, digest
 from shardemb.uneven.tensors import exchange_tensors
 
 # The most queries and scores in a block. It should stay in the cache from a product to the kernel
@@ -45,8 +44,7 @@ class Header(NamedTuple):
     trains_bias: int = 0
 
 
-_FREE_WORDS = [word for word in range(wire.HEADER_WORDS) if word not in (wire.TAG, wire.FLAGS)]
-_WORDS = Header(*_FREE_WORDS[: len(Header._fields)])
+_WORDS = Header(*FREE_WORDS[: len(Header._fields)])
 
 
 class Block(NamedTuple):
@@ -75,7 +73,7 @@ class ScoringCall(Call):
                 f"{given.method} reads its sizes from the GPU, which a CUDA graph can't capture: "
                 "call it outside the graph"
             )
-        group.enter(self.name)
+        group.enter_quietly(self.name)
         self.everyone = self._agree(given, autocast is not None)
         self.header = self.everyone[group.rank]
         self.is_alone = group.size == 1 or grids.is_replicated(table.grid)
@@ -110,7 +108,7 @@ class ScoringCall(Call):
             mine = exchange_headers(group, mine.repeat(group.size))
         everyone = mine.view(group.size, -1).tolist()
         if any(words[wire.FLAGS] & wire.FAILED or words[wire.TAG] != tag for words in everyone):
-            status.raise_on_all(group, error if own is None else own.fault(), self.name)
+            group.raise_on_all(error if own is None else own.fault(), self.name)
         return [Header(*(words[word] for word in _WORDS)) for words in everyone]
 
     def _shape_blocks(self) -> None:

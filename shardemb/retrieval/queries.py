@@ -148,14 +148,14 @@ class Queries:
             raise TypeError(f"{self._where}: {name} must be a tensor, not {type(value).__name__}")
         if value.layout is not torch.strided or value.is_nested:
             raise TypeError(f"{self._where}: {name} must be dense, not sparse or nested")
-        if value.device != (device := self._table.parameter.device):
+        if value.device != (device := self._table.local.device):
             raise ValueError(
                 f"{self._where}: {name} is on {value.device}, but the table is on {device}"
             )
         return value.detach()
 
     def _reals(self, name: str, value: Any, autocast: bool) -> torch.Tensor:
-        tensor, dtype = self._dense(name, value), self._table.parameter.dtype
+        tensor, dtype = self._dense(name, value), self._table.local.dtype
         is_cast = autocast and tensor.is_floating_point() and tensor.dtype != torch.float64
         if tensor.dtype != dtype and not is_cast:
             raise TypeError(f"{self._where}: {name} is {tensor.dtype}, but the table is {dtype}")

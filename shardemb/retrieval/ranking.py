@@ -97,7 +97,7 @@ class RankCall(_RankingCall):
 
     def _target_rows(self, targets: torch.Tensor) -> torch.Tensor:
         """Collective. One rank has each of their values, and the others add zeros."""
-        table, like = self.table, self.table.parameter
+        table, like = self.table, self.table.local
         count = sum(header.queries for header in self.requesters)
         found = like.new_zeros((count, table.dim), dtype=sum_dtype(like.dtype))
         for rows, columns, values in table.local_shards():

@@ -79,7 +79,7 @@ class CrossEntropyCall(ScoringCall):
         if gradient is None or not self.is_differentiable():
             return [None] * len(self._input_dtypes), []
         _, queries, targets, kept, largest, exponentials, *biases = saved
-        table.group.enter(f"the backward of {self.name}")
+        table.group.enter_quietly(f"the backward of {self.name}")
         with phase("shardemb.cross_entropy"), torch.autocast(self.device.type, enabled=False):
             each = gradient.double()
             each = each.flatten()[kept] if self._reduction == "none" else each.expand(count)
@@ -104,7 +104,7 @@ class CrossEntropyCall(ScoringCall):
 
     def _new_table_gradient(self) -> torch.Tensor:
         """Each element is written once, so it needs no wider dtype, unless replicas add it up."""
-        like = self.table.parameter
+        like = self.table.local
         is_summed = self.is_alone and self.table.group.size > 1
         return memory.empty(
             like.shape, sum_dtype(like.dtype) if is_summed else like.dtype, like.device

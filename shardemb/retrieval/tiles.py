@@ -75,7 +75,7 @@ def _assembled(
     table: ShardedTable, spans: dict[int, list[Span]], height: int, gradient: torch.Tensor | None
 ) -> Iterator[Tile]:
     """In each round, every rank that has rows left gets all columns of some, as one large tile."""
-    group, like = table.group, table.parameter
+    group, like = table.group, table.local
     step = height * max(1, _VALUES_PER_ROUND // (height * table.dim))
     held = dict(zip(table.rectangles, table.views(), strict=True))
     targets = {} if gradient is None else dict(zip(held, table.views(gradient), strict=True))

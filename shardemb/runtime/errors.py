@@ -15,6 +15,10 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
     """A GPU is full. Batch-size finders catch torch's error, and other programs a MemoryError."""
 
 
+class DisagreementError(RuntimeError, ValueError):
+    """The ranks are in different collective calls."""
+
+
 def is_out_of_memory(error: Exception) -> bool:
     # Torch's allocator for the CPU raises a plain RuntimeError.
     return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or (

@@ -13,16 +13,20 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from shardemb._C import wire
 from shardemb.runtime import memory
-from shardemb.runtime.errors import shared_type
+from shardemb.runtime.errors import DisagreementError, shared_type
 
 T = TypeVar("T")
 Facts = Mapping[str, object]
+
+# The places in a header that say neither which call it is, nor whether that has failed.
+FREE_WORDS = [word for word in range(wire.HEADER_WORDS) if word not in (wire.TAG, wire.FLAGS)]
 
 _CPU = torch.device("cpu")
 # The process that first used each default group. A fork's child inherits the group's sockets, but
@@ -61,7 +65,7 @@ class Group:
     """The ranks that share some tables: those of `group`, by default all, or this process alone.
 
     `rank` and `size` are fixed when it is made, because shards are cut for them. `debugging` says
-    whether `enter` compares calls, so that callers describe theirs at length only then.
+    whether `enter_quietly` compares calls, so that callers describe theirs at length only then.
     """
 
     debugging = False
@@ -98,16 +102,43 @@ class Group:
         vars(self).update(state)
         self.debugging = self.size > 1 and dist.get_debug_level() == dist.DebugLevel.DETAIL
 
-    def enter(self, call: str) -> None:
+    def enter(self, call: str, words: Sequence[Sequence[int]] | None = None) -> list[list[int]]:
         """Begin the collective call that `call` describes, such as "the lookup of 'users'".
 
-        Raises RuntimeError if this process is no longer the rank for which the group was made, or,
-        under TORCH_DISTRIBUTED_DEBUG=DETAIL, if another rank is beginning another call. Otherwise
-        it sends nothing, but for the first call after unpickling or under a new process group.
+        All ranks swap a header, which is a lookup's too, so any two calls that meet raise on every
+        rank. It can also carry a few `words` for each rank: the result has each rank's for this one.
+        This waits for the device, so in a graph capture it sends nothing.
+        """
+        self.enter_quietly(call)
+        words = words or [()] * self.size
+        if self.size == 1 or self.is_capturing():
+            return list(map(list, words))
+        return self._swap_headers(call, words)
+
+    def enter_quietly(self, call: str) -> None:
+        """Begin a call that must not wait for the device, or that sends a header of its own.
+
+        Ranks compare it only under TORCH_DISTRIBUTED_DEBUG=DETAIL. It raises RuntimeError if this
+        process is no longer the rank for which the group was made.
         """
         self._check()
-        if self.debugging and not _is_capturing():
-            self._compare(call)
+        if self.debugging and not self.is_capturing():
+            self._swap_headers(call, [()] * self.size)
+
+    def raise_on_all(self, error: Exception | None, call: str) -> NoReturn:
+        """Collective. Raise the first rank's `error`, or if none has one, name two ranks' calls."""
+        calls = self.agree(error, call)
+        other = next((rank for rank, theirs in enumerate(calls) if theirs != calls[0]), 1)
+        raise DisagreementError(
+            f"ranks differ in their calls: rank 0 is in {calls[0]}, but rank {other} is in "
+            f"{calls[other]}. All ranks must make shardemb's collective calls, which include any "
+            "read of a table, in the same order. A module that only some ranks use belongs in "
+            "parallelize's ignore=."
+        )
+
+    @staticmethod
+    def is_capturing() -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
     def use_device(self, device: torch.device) -> None:
         """Say where the tables are. Over NCCL, small messages then go through that GPU too."""
@@ -285,15 +316,18 @@ class Group:
                 )
         self._attach()
 
-    def _compare(self, call: str) -> None:
-        ones = [1] * self.size
-        mine = torch.full((self.size,), digest(call), device=self.device_for(_CPU))
-        if other := _first_to_differ(self.exchange(mine, ones, ones).tolist()):
-            first, second = self._gather_two(call, other)
-            raise RuntimeError(
-                f"ranks differ in their calls: rank 0 is in {first}, but rank {other} is in "
-                f"{second}. All ranks must make the same collective calls, in the same order."
-            )
+    def _swap_headers(self, call: str, words: Sequence[Sequence[int]]) -> list[list[int]]:
+        tag, sizes = digest(call) >> 2, [wire.HEADER_WORDS] * self.size
+        sent = [[0] * wire.HEADER_WORDS for _ in sizes]
+        for header, own in zip(sent, words, strict=True):
+            header[wire.TAG] = tag
+            for at, word in zip(FREE_WORDS, own, strict=False):
+                header[at] = int(word)
+        mine = torch.tensor(sent, device=self.device_for(_CPU)).view(-1)
+        received = self.exchange(mine, sizes, sizes).view(self.size, -1).tolist()
+        if any(header[wire.TAG] != tag for header in received):
+            self.raise_on_all(None, call)
+        return [[header[at] for at in FREE_WORDS[: len(words[0])]] for header in received]
 
     def _gather(self, mine: T) -> list[T]:
         everyone = [mine] * self.size
@@ -329,10 +363,6 @@ def _place_in(group: dist.ProcessGroup | None) -> tuple[int, int]:
     if group is None and not dist.is_initialized():
         return 0, 1
     return dist.get_rank(group), dist.get_world_size(group)
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def digest(text: str) -> int:

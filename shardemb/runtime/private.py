@@ -23,9 +23,8 @@ from torch.optim.optimizer import (
 )
 from torch.utils import _foreach_utils, _pytree
 
-from shardemb.runtime import callers
-
 _torch: Any = torch
+_COMPOSITE, _CPU = _torch._C.DispatchKey.CompositeImplicitAutograd, _torch._C.DispatchKey.CPU
 
 any_requires_grad = _torch._C._any_requires_grad
 below_autograd = _torch._C._AutoDispatchBelowAutograd
@@ -36,28 +35,79 @@ not_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = _torch._disab
 process_group_named = _torch.distributed.distributed_c10d._resolve_process_group
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
-foreach_zero = _torch.ops.aten._foreach_zero_.default
 # Within it, tensors of any subclass are used as plain ones, and at the same cost.
 no_overrides = _torch._C.DisableTorchFunctionSubclass
-sparse_values = _torch.Tensor._values
-foreach_norm = _torch._foreach_norm
 check_and_unscale = _torch._amp_foreach_non_finite_check_and_unscale_
-no_torch_function = _torch._C._disabled_torch_function_impl
 # False under `backward(inputs=...)` and `autograd.grad`.
 backward_reaches_all_leaves = _torch.autograd._is_checkpoint_valid
 is_transformed = _torch._C._are_functorch_transforms_active
 tree_map_only = _pytree.tree_map_only
+no_torch_function = _torch._C._disabled_torch_function_impl
 
 
-def tensor_without_storage(kind: type[Any], like: torch.Tensor) -> Any:
-    return _torch.Tensor._make_wrapper_subclass(
-        kind, like.shape, dtype=like.dtype, device=like.device
+class dispatcher(classmethod):  # type: ignore[type-arg]
+    """Declares a `__torch_dispatch__` that instances have, and their class seems to lack.
+
+    Torch's ops ask the instance. The compiler asks the class, and follows `__torch_function__`
+    only where it finds none: otherwise it wants the tensor's values as inputs of the graph.
+    """
+
+    def __get__(self, tensor: Any, kind: Any = None) -> Any:
+        return _torch.Tensor.__torch_dispatch__ if tensor is None else super().__get__(tensor, kind)
+
+
+class _Wrapper(torch.Tensor):
+    """Torch makes a tensor without memory only of a class that shows its `__torch_dispatch__`."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
+def wrapper(
+    kind: type[Any],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    strides: Sequence[int] | None = None,
+    offset: Any = None,
+) -> Any:
+    """A tensor without memory, whose class has a `dispatcher`."""
+    make = _torch.Tensor._make_wrapper_subclass
+    tensor = make(_Wrapper, shape, strides, offset, dtype=dtype, device=device)
+    tensor.__class__ = kind
+    return tensor
+
+
+def take_form(tensor: torch.Tensor, model: torch.Tensor) -> None:
+    """Give one such tensor the dtype and device of another. It stays the same object."""
+    if tensor.is_meta == model.is_meta:
+        tensor.data = model
+    else:  # torch can't rebind to or from there
+        _torch._C._swap_tensor_impl(tensor, model.requires_grad_(tensor.requires_grad))
+
+
+def is_composite(op: Any) -> bool:
+    """Whether torch makes it of other ops."""
+    return _torch._C._dispatch_has_kernel(op.name()) and (
+        op.has_kernel_for_dispatch_key(_COMPOSITE) and not op.has_kernel_for_dispatch_key(_CPU)
     )
+
+
+def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+@functools.cache
+def mutable_of(op: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that it writes to."""
+    arguments = enumerate(op._schema.arguments)
+    return [(at, one.name) for at, one in arguments if one.alias_info and one.alias_info.is_write]
 
 
 @functools.cache
 def allow_foreach(*kinds: Any) -> None:
-    """One tensor of a class that torch doesn't list would slow a whole param group down."""
+    """Add to the classes for which torch's optimizers and clipping use `foreach` ops."""
     _foreach_supported_types.extend(kinds)
     _foreach_utils._foreach_supported_types.extend(kinds)
 
@@ -76,17 +126,6 @@ def direct_apply(function: Any) -> Callable[..., Any]:
     return lambda *args: (function.apply if is_transformed() else native)(*args)
 
 
-def take_over(source: nn.Module, target: nn.Module) -> None:
-    """Give `target` the attributes and members of `source`, and hooks whose handles still work."""
-    state = dict(vars(source))
-    state.pop("_compiled_call_impl", None)
-    for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-        state[name] = state[name].copy()
-    for name in ("_load_state_dict_pre_hooks", "_state_dict_hooks"):
-        state[name] = OrderedDict()
-    vars(target).update(state)
-
-
 def parameters_by_name(module: nn.Module) -> dict[str, Any]:
     """The dict in which a module keeps its own."""
     return module._parameters
@@ -97,11 +136,6 @@ def is_registry(name: str) -> bool:
     return name in ("_parameters", "_buffers", "_modules")
 
 
-def as_class(values: torch.Tensor, kind: type[Any], requires_grad: bool) -> Any:
-    """A leaf of another class, on the same memory."""
-    return _torch.Tensor._make_subclass(kind, values, requires_grad)
-
-
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -109,19 +143,6 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 def has_state_dict_hooks(module: nn.Module) -> bool:
     saving = module._state_dict_hooks or module._state_dict_pre_hooks
     return bool(saving or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
-
-
-def load_pre_hooks(module: nn.Module) -> list[object]:
-    """What `register_load_state_dict_pre_hook` was given."""
-    wrapped = vars(module).get("_load_state_dict_pre_hooks", {}).values()
-    return [getattr(hook, "hook", None) for hook in wrapped]
-
-
-def remove_state_dict_hooks(module: nn.Module, *functions: object) -> None:
-    """Those that run after `state_dict()`, or before `load_state_dict`."""
-    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
-        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) in functions]:
-            del hooks[key]
 
 
 def copy_forward_hooks(source: nn.Module, target: nn.Module, memo: dict[int, Any]) -> None:
@@ -155,25 +176,15 @@ def with_versions(state: Mapping[str, Any], versions: Mapping[str, Any]) -> dict
     return versioned
 
 
-def step_is_observed(optimizer: torch.optim.Optimizer, ignored_hooks: int) -> bool:
-    """Whether the profiler runs or a step has hooks, beyond `ignored_hooks` global pre-hooks."""
+def step_is_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the profiler runs or a step has hooks."""
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or len(_global_optimizer_pre_hooks) > ignored_hooks
+        or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
         or torch.autograd._profiler_enabled()
     )
-
-
-def is_making_full_state_dict() -> bool:
-    """Whether `torch.distributed.checkpoint` is gathering one, for `full_state_dict=True`."""
-    return callers.running("torch.distributed._state_dict_utils", "_gather_state_dict") is not None
-
-
-def is_getting_model_state_dict() -> bool:
-    module = "torch.distributed.checkpoint.state_dict"
-    return callers.running(module, "_get_model_state_dict") is not None
 
 
 def is_traced() -> bool:

@@ -14,12 +14,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardemb.engine.keyed_table import ShardedKeys
-from shardemb.engine.table import ShardedTable, table_of
-from shardemb.layout.grid import is_replicated
+from shardemb.engine.table import ShardedTable
 from shardemb.runtime import private
 from shardemb.state import names
-from shardemb.state.optimizers import ELEMENTWISE, ROWWISE, name_of, parameters_of, split_state
+from shardemb.state.optimizers import name_of, parameters_of
 from shardemb.state.storage import Block, Spread
+from shardemb.tensor.place import Kind
+from shardemb.tensor.sharded import ShardedTensor, ShardedView
 
 
 class Contents:
@@ -42,7 +43,7 @@ class Contents:
                 self.dense[key] = own_key
                 plain = isinstance(value, torch.Tensor) and value.layout == torch.strided
                 if plain and not key.endswith("_extra_state"):
-                    self.tensors[key] = self.spread(key, value, value)
+                    self.tensors[key] = self.spread(key, value)
                 else:
                     self.objects[key] = value
             elif isinstance(value, ShardedKeys):
@@ -55,7 +56,7 @@ class Contents:
                 self.aliases[key] = self.keys[value.parameter]
             else:
                 self.tables[key] = value
-                self.tensors[key] = self.spread(key, value.parameter, value.parameter.detach())
+                self.tensors[key] = self.spread(key, value.parameter)
 
     def facts(self) -> dict[str, object]:
         """What ranks must have in common before they move or save this state."""
@@ -109,30 +110,25 @@ class Contents:
         state = names.unsharded_state(self.model)
         self._load(dict(state[key] for key in self.dense), {})
 
-    def spread(
-        self, key: str, like: torch.Tensor, values: torch.Tensor, kind: str = ELEMENTWISE
-    ) -> Spread:
-        """Where `values` lie in the unsharded model: they are `like` a Parameter, or its state."""
+    def spread(self, key: str, values: torch.Tensor) -> Spread:
+        """Where this rank's part of a tensor lies in the whole."""
         if values.is_meta:
             raise ValueError(f"{key!r} is on the meta device: call to_empty(device=...) first")
-        table = table_of(like)
-        if table is None:
+        if isinstance(values, ShardedView):
+            raise TypeError(f"{key!r} is a view of a sharded table: keep a clone() of it")
+        if not isinstance(values, ShardedTensor):
             whole = [Block((0,) * values.dim(), values, self.group.rank == 0)]
             blocks = _dtensor_blocks(key, values) if names.is_dtensor(values) else whole
             return Spread(values.shape, values.dtype, blocks)
-        written = self.group.rank == 0 or not is_replicated(table.grid)
-        if kind == ROWWISE:
-            parts = split_state(values, table.rectangles, ROWWISE)
+        place, parts = values._place, zip(values._place.rectangles, values._parts(), strict=True)
+        if place.kind is Kind.ROWS:  # each of a row's column blocks has the same value
             blocks = [
-                Block((rows.start,), part[:, 0], written and columns.start == 0)
-                for (rows, columns), part in zip(table.rectangles, parts, strict=True)
+                Block((rows.start,), part[:, 0], place.counts and columns.start == 0)
+                for (rows, columns), part in parts
             ]
-            return Spread((table.rows if table.dim else 0,), values.dtype, blocks)
-        blocks = [
-            Block((rows.start, columns.start), view, written)
-            for (rows, columns), view in zip(table.rectangles, table.views(values), strict=True)
-        ]
-        return Spread((table.rows, table.dim), values.dtype, blocks)
+        else:
+            blocks = [Block((r.start, c.start), part, place.counts) for (r, c), part in parts]
+        return Spread(place.shape, values.dtype, blocks)
 
     def groups_of(self, optimizer: Optimizer) -> list[list[str]]:
         """The keys of the Parameters in each of an optimizer's groups."""

@@ -1,41 +1,45 @@
-"""Notices ranks that differ in a Parameter of which only rank 0's is written."""
+"""Refuses ranks that differ in a Parameter of which only rank 0's would be written."""
 
 from __future__ import annotations
 
-import warnings
-import zlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import nn
 
-from shardemb.engine.table import table_of
 from shardemb.state.contents import Contents
+from shardemb.tensor.operands import checksum
+
+# GPUs of different kinds, or a kernel that adds in no fixed order, may round apart by this much.
+_ROUNDING_STEPS = 16
 
 
 def checksums_of(contents: Contents) -> dict[str, int]:
+    return {key: checksum(parameter) for key, parameter in _replicas(contents).items()}
+
+
+def _replicas(contents: Contents) -> dict[str, torch.Tensor]:
     shared = contents.keys if contents.group.size > 1 else {}
-    return {key: checksum(parameter) for parameter, key in shared.items() if _is_replica(parameter)}
+    plain = (p for p in shared if type(p) is nn.Parameter and p.layout == torch.strided)
+    return {shared[parameter]: parameter for parameter in plain if parameter.numel()}
 
 
-def _is_replica(parameter: torch.Tensor) -> bool:
-    plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
-    return plain and parameter.numel() > 0 and table_of(parameter) is None
+def refuse_drift(contents: Contents, checksums: Sequence[Mapping[str, int]]) -> None:
+    """Collective. `checksums` are those of each rank."""
+    for key, parameter in _replicas(contents).items():
+        if any(theirs.get(key) != checksums[0].get(key) for theirs in checksums):
+            own = parameter.detach().cpu()
+            contents.group.together(
+                partial(_compare, key, own, contents.group.broadcast_object(own))
+            )
 
 
-def checksum(parameter: torch.Tensor) -> int:
-    values = torch.empty(parameter.numel(), dtype=parameter.dtype, device="cpu")
-    values.view(parameter.shape).copy_(parameter)
-    return zlib.crc32(values.view(torch.uint8).numpy().data)
-
-
-def warn_of_drift(by_rank: Sequence[Mapping[str, int]]) -> None:
-    for key, first in by_rank[0].items():
-        for rank, theirs in enumerate(by_rank):
-            if theirs.get(key) != first:
-                warnings.warn(
-                    f"ranks 0 and {rank} differ in the Parameter {key!r}, and only rank 0's has "
-                    "been saved. To keep ranks equal, train shardemb.data_parallel(model).",
-                    stacklevel=3,
-                )
-                return
+def _compare(key: str, own: torch.Tensor, first: torch.Tensor) -> None:
+    rounding = _ROUNDING_STEPS * torch.finfo(own.dtype).eps if own.is_floating_point() else 0
+    largest = float(first.abs().nan_to_num(0, 0, 0).max()) if rounding else 0
+    if not torch.allclose(own, first, 0, rounding * largest, equal_nan=True):
+        raise ValueError(
+            f"the Parameter {key!r} differs from rank 0's, and only that would be saved. To keep "
+            "the ranks equal, train shardemb.data_parallel(model)."
+        )

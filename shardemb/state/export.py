@@ -19,8 +19,8 @@ from shardemb.serving import quantize as forms
 from shardemb.state import keyed, streaming
 from shardemb.state import progress as bars
 from shardemb.state.contents import Contents
-from shardemb.state.drift import checksums_of, warn_of_drift
-from shardemb.state.names import finish_lookups, group_of, is_dtensor, table_keys, whole_of
+from shardemb.state.drift import checksums_of, refuse_drift
+from shardemb.state.names import finish_lookups, group_of, is_spread, table_keys, whole_of
 from shardemb.state.safetensors_file import DTYPE_NAMES, Form, Writer, replacing
 
 
@@ -45,7 +45,7 @@ def export(
     Raises:
         OSError: On every rank, if the file can't be written.
         TypeError, ValueError: On every rank, if `quantize` is unknown or doesn't suit a table, or
-            if some of the state is not a dense tensor.
+            if some of the state is not a dense tensor, or ranks differ in a dense Parameter.
 
     Example:
         shardemb.export("model.safetensors", model, quantize="int8")
@@ -56,12 +56,12 @@ def export(
     job = _Export(path, model, quantize)
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as opened:
         checksums = group.together(job.inspect, job.facts)
+        refuse_drift(job.contents, checksums)
         job.count_keys()
         job.on_rank_0(lambda: job.open(opened, progress))
         for key, value in job.contents.values.items():
             job.write(key, value)
         job.on_rank_0(opened.close)
-    warn_of_drift(checksums)
 
 
 class _Export:
@@ -137,7 +137,7 @@ class _Export:
             for rows in streaming.rows_of(value):
                 self._append("", {key: rows})
         else:
-            self._append("", {key: whole_of(value) if is_dtensor(value) else value})
+            self._append("", {key: whole_of(value) if is_spread(value) else value})
 
     def _append(self, prefix: str, bands: Mapping[str, torch.Tensor]) -> None:
         def append() -> None:

@@ -13,15 +13,17 @@ from torch import nn
 
 from shardemb.engine import keyed_state
 from shardemb.engine.keyed_table import KeyedContents, ShardedKeys
-from shardemb.engine.move import Move
 from shardemb.engine.table import ShardedTable
-from shardemb.engine.whole import plan_gather, plan_scatter
 from shardemb.runtime import private
 from shardemb.runtime.group import Facts, Group
 from shardemb.runtime.signals import signals_deferred
 from shardemb.state import keyed
 from shardemb.state.contents import Contents
-from shardemb.state.names import finish_lookups, group_of, is_dtensor, module_versions, whole_of
+from shardemb.state.names import finish_lookups, group_of, is_spread, module_versions, whole_of
+from shardemb.tensor.move import Move
+from shardemb.tensor.operands import own_part
+from shardemb.tensor.sharded import ShardedTensor
+from shardemb.tensor.whole import plan_gather, plan_scatter
 
 T = TypeVar("T")
 
@@ -46,23 +48,23 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
         facts["the sharded tensors"] = [
             (key, spread[:2])
             for key, spread in contents.tensors.items()
-            if key in contents.tables or is_dtensor(contents.values[key])
+            if key in contents.tables or is_spread(contents.values[key])
         ]
         facts["the keyed tables"] = list(contents.keyed)
         tables = list(contents.tables.values())
-        move, cpu = Move(group, tables), torch.device("cpu")
-        wholes = {table: plan_gather(move, table, cpu, not rank0_only) for table in tables}
+        move, cpu = Move(group, *(table.local.device for table in tables)), torch.device("cpu")
+        wholes = {t: plan_gather(move, t.local, t.place, cpu, not rank0_only) for t in tables}
         for key, value in contents.values.items():
             if isinstance(value, ShardedTable):
                 state[key] = wholes.get(value)
             else:
-                state[key] = _on_cpu(value) if wanted and not is_dtensor(value) else None
+                state[key] = _on_cpu(value) if wanted and not is_spread(value) else None
         return contents, move
 
     contents, move = _locally(group, plan, facts)
     move.run()
     for key, value in contents.values.items():
-        if is_dtensor(value):
+        if is_spread(value):
             whole = whole_of(value)
             state[key] = _locally(group, partial(_on_cpu, whole if wanted else None))
     if contents.keyed:
@@ -113,9 +115,9 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> N
             for key, t in contents.values.items()
             if isinstance(t, ShardedTable) and not t.is_keyed
         }
-        move = Move(group, list(keys))
+        move = Move(group, *(table.local.device for table in keys))
         for table, key in keys.items():
-            plan_scatter(move, table, given.get(key))
+            plan_scatter(move, table.local, table.place, range(table.rows), given.get(key))
         return contents, move
 
     with torch.inference_mode(False), torch.no_grad():
@@ -127,7 +129,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> N
         versions = _from_rank_0(group, private.versions_in(given), dict)
         parts = {t: keyed.scattered(t, wholes.get(t)) for t in contents.keyed.values()}
         maps = _locally(
-            group, lambda: {t: t.maps_of(own, t.parameter, False) for t, own in parts.items()}
+            group, lambda: {t: t.maps_of(own, t.local, False) for t, own in parts.items()}
         )
         finish_lookups(model)
         with signals_deferred(), contents.loading_dense(lambda: dense, versions):
@@ -157,8 +159,10 @@ def _on_cpu(value: Any) -> Any:
 
 
 def _like(target: Any, whole: Any) -> Any:
-    if not is_dtensor(target):
+    if not is_spread(target):
         return whole
+    if isinstance(target, ShardedTensor):
+        return own_part(whole, target._place, target.device)
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)

@@ -15,10 +15,10 @@ import torch
 from shardemb.engine.key_map import Columns, positions_of
 from shardemb.engine.keyed_state import WAITING
 from shardemb.engine.keyed_table import KeyedContents, ShardedKeys, position_bounds, selected
-from shardemb.engine.move import BUFFER_BYTES, Move
 from shardemb.layout.grid import Grid, on_rank, rectangles_of, replicated
 from shardemb.runtime import memory
 from shardemb.state.storage import Block, Reader, Spread
+from shardemb.tensor.move import BUFFER_BYTES, Move
 
 
 def moved(
@@ -50,7 +50,7 @@ def moved(
     pairs, heights = sorted(counts), [0] * len(new.rows)
     for (block, _), number in counts.items():
         heights[block] += number
-    move, results = Move(group, [table]), {}
+    move, results = Move(group, table.local.device), {}
 
     def plan() -> None:
         target = Grid(heights, new.columns, new.owners)
@@ -97,7 +97,7 @@ def gathered(table: ShardedKeys, everywhere: bool) -> KeyedContents:
 
 def scattered(table: ShardedKeys, whole: KeyedContents | None) -> KeyedContents:
     """Collective. This rank's part of rank 0's `whole`."""
-    like, source = table.parameter, on_rank(table.rows, table.dim, 0)
+    like, source = table.local, on_rank(table.rows, table.dim, 0)
     given = whole or table.nothing(like)
     steps, seed = table.group.broadcast_object(given[2:])
     parts = []

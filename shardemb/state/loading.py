@@ -14,8 +14,6 @@ from torch.optim import Optimizer
 
 from shardemb.engine.keyed_state import WAITING
 from shardemb.engine.keyed_table import KeyedContents
-from shardemb.engine.table import table_of
-from shardemb.nn import optimizer_state
 from shardemb.runtime import memory
 from shardemb.runtime.signals import signals_deferred
 from shardemb.state import background, folder, keyed, storage
@@ -23,6 +21,7 @@ from shardemb.state import optimizers as states
 from shardemb.state import progress as bars
 from shardemb.state.contents import Contents, state_key
 from shardemb.state.names import finish_lookups, group_of
+from shardemb.tensor.sharded import ShardedTensor
 
 
 def load(
@@ -208,7 +207,7 @@ class _Loading:
                 tensors = {}
                 for n, field in states.in_shards(fields).items():
                     if place := self.places.get(key):
-                        like = parameter.detach().to(field.dtype)
+                        like = place.table.kernel_values()[:0].to(field.dtype)
                         tensors[n] = place.room(
                             like.sum(1) if field.kind == states.ROWWISE else like
                         )
@@ -220,7 +219,7 @@ class _Loading:
                             self.grown.add(state_key(number, key, n))
                             if start := _first_value(group, n):
                                 tensors[n].fill_(start)
-                        spread = self.contents.spread(key, parameter, tensors[n], field.kind)
+                        spread = self.contents.spread(key, tensors[n])
                     self.targets[state_key(number, key, n)] = spread
                 self.new_states.append((optimizer, group, parameter, fields, tensors))
 
@@ -246,7 +245,7 @@ class _Loading:
         for key, held in self.keyed.items():
             prefix, steps = key.removesuffix("weight"), self.header["steps"][key]
             own = KeyedContents(self.columns[prefix], self.columns[prefix + WAITING], steps, 0)
-            held.replace(held.maps_of(own, held.parameter, copy=False), steps, held.seed)
+            held.replace(held.maps_of(own, held.local, copy=False), steps, held.seed)
         for key, table in self.tables.items():
             saved = self.header["aliases"].get(key, key)
             # Without a count of updates, the noise follows the optimizer's step count.
@@ -259,20 +258,19 @@ class _Loading:
             for group, options in zip(optimizer.param_groups, saved["options"], strict=True):
                 for name, value in options.items():
                     _set_option(group, name, value)
-                group.pop(optimizer_state.KEY, None)  # it described the state that is now replaced
-            optimizer_state.check(optimizer)
 
 
 def _room(present: Any, parameter: torch.Tensor, field: states.Field) -> torch.Tensor:
     """Where a field's values will go: in the optimizer's own tensor, if it has one."""
-    table = table_of(parameter)
-    shape = parameter.shape if table is None else states.shape_of(field, table.rectangles)
-    if states.fits(present, shape, field.dtype, parameter.device):
+    place = states.place_of(parameter, field)
+    shape = parameter.shape if place is None else place.shape
+    is_placed = place is None or getattr(present, "_place", None) == place
+    if is_placed and states.fits(present, shape, field.dtype, parameter.device):
         return present
-    if table is None:
+    if place is None:
         return torch.zeros_like(parameter, dtype=field.dtype)
     assert field.dtype is not None
-    return memory.zeros(shape, field.dtype, parameter.device)
+    return ShardedTensor(memory.zeros(place.local_shape, field.dtype, parameter.device), place)
 
 
 def _first_value(group: dict[str, Any], field: str) -> float:

@@ -13,10 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardemb.engine.table import ShardedTable
 from shardemb.layout.table import Table
+from shardemb.nn.collection import CollectionTable
+from shardemb.nn.holder import WithoutKeys
 from shardemb.nn.module import HeldTable, ShardedModule, sharded_modules
-from shardemb.nn.ties import tied_tables
 from shardemb.runtime import private
 from shardemb.runtime.group import Group
+from shardemb.tensor.sharded import ShardedTensor
 
 # Where torch.compile and the activation checkpoint wrapper keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -32,7 +34,8 @@ def module_prefixes(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
             wrapped = name in _WRAPPED or isinstance(module, DistributedDataParallel)
             # The checkpoint wrapper takes its name out of `state_dict()` itself.
             inner = actual if name == _WRAPPED[1] else f"{actual}{name}."
-            visit(child, inner, plain if wrapped else f"{plain}{name}.")
+            own = child._table.name if isinstance(child, CollectionTable) else name  # unescaped
+            visit(child, inner, plain if wrapped else f"{plain}{own}.")
 
     visit(model, "", "")
     return found
@@ -43,35 +46,29 @@ def unsharded_state(model: nn.Module) -> dict[str, tuple[str, Any]]:
 
     A table's value is its ShardedTable.
     """
-    prefixes = module_prefixes(model)
-    by_module: dict[str, dict[str, tuple[str, Any]]] = {prefix: {} for prefix in prefixes}
-    shards = set()
-    for prefix, key, held in _all_keys(model):
-        by_module[prefix][key] = prefix + held.key, held.table
-        shards.add(prefix + held.attribute)
-    for key, value in model.state_dict().items():
+    prefixes, found = module_prefixes(model), {}
+    for key, value in model.state_dict(destination=WithoutKeys()).items():
         ends = [at + 1 for at, character in enumerate(key) if character == "."]
         prefix = next(key[:end] for end in reversed([0, *ends]) if key[:end] in prefixes)
-        name = key[len(prefix) :]
-        if prefix + name.partition("[")[0] not in shards:  # their keys end in their rectangles
-            by_module[prefix][prefixes[prefix][1] + name] = key, value
-    return {key: entry for entries in by_module.values() for key, entry in entries.items()}
+        table = value._table() if isinstance(value, ShardedTensor) else None
+        found[prefixes[prefix][1] + key[len(prefix) :]] = key, table or value
+    return found
 
 
 def named_tables(model: nn.Module) -> dict[str, ShardedTable]:
     """By key without `.weight`. A table that modules share comes once for each."""
-    return {_table_name(key, held): held.table for _, key, held in _held_tables(model)}
+    return {_table_name(key, held): held.table for key, held in _held_tables(model)}
 
 
 def table_keys(model: nn.Module) -> list[str]:
     """The keys of the sharded modules' own tables, without those of other modules' ties."""
-    return [key for _, key, _ in _held_tables(model)]
+    return [key for key, _ in _held_tables(model)]
 
 
 def distinct_tables(model: nn.Module) -> dict[ShardedTable, Table]:
     """Each table once, described under its first name in the model."""
     specs: dict[ShardedTable, Table] = {}
-    for _, key, held in _held_tables(model):
+    for key, held in _held_tables(model):
         specs.setdefault(held.table, dataclasses.replace(held.spec, name=_table_name(key, held)))
     return specs
 
@@ -79,7 +76,7 @@ def distinct_tables(model: nn.Module) -> dict[ShardedTable, Table]:
 def parameter_keys(model: nn.Module) -> dict[torch.Tensor, str]:
     """Each Parameter's first key in the unsharded model."""
     keys: dict[torch.Tensor, str] = {}
-    for _, key, held in _held_tables(model):
+    for key, held in _held_tables(model):
         keys.setdefault(held.table.parameter, key)
     for module, plain in module_prefixes(model).values():
         for name, parameter in module.named_parameters(recurse=False):
@@ -87,26 +84,11 @@ def parameter_keys(model: nn.Module) -> dict[torch.Tensor, str]:
     return keys
 
 
-def _held_tables(model: nn.Module) -> Iterator[tuple[str, str, HeldTable]]:
-    """Each module's tables, with its prefix in `state_dict()` and their unsharded keys."""
-    for prefix, (module, plain) in module_prefixes(model).items():
+def _held_tables(model: nn.Module) -> Iterator[tuple[str, HeldTable]]:
+    """Each module's tables, with their unsharded keys."""
+    for module, plain in module_prefixes(model).values():
         for held in module.held_tables() if isinstance(module, ShardedModule) else ():
-            yield prefix, plain + held.key, held
-
-
-def _all_keys(model: nn.Module) -> list[tuple[str, str, HeldTable]]:
-    """The same, and then each Parameter of another module that is tied to one of those tables."""
-    found = list(_held_tables(model))
-    specs = {held.table: held.spec for _, _, held in found}
-    for prefix, (module, plain) in module_prefixes(model).items():
-        for name, table in tied_tables(module).items():
-            if table not in specs:
-                raise ValueError(
-                    f"{prefix + name!r} is tied to table {table.name!r}, whose module is not part "
-                    "of this model: pass the model that has both"
-                )
-            found.append((prefix, plain + name, HeldTable(name, name, table, specs[table])))
-    return found
+            yield plain + held.key, held
 
 
 def _table_name(key: str, held: HeldTable) -> str:
@@ -134,10 +116,17 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def whole_of(dtensor: Any) -> torch.Tensor:
+def is_spread(value: object) -> bool:
+    """Whether ranks hold parts of it, as of FSDP2's Parameters or of a copy of a table."""
+    return isinstance(value, ShardedTensor) or is_dtensor(value)
+
+
+def whole_of(tensor: Any) -> torch.Tensor:
     """Collective. Shards that FSDP2 has offloaded to the CPU travel on their mesh's device."""
-    kind = dtensor.device_mesh.device_type
-    return (dtensor if dtensor.device.type == kind else dtensor.to(kind)).full_tensor()
+    if isinstance(tensor, ShardedTensor):
+        return torch.cat([tensor.detach()])
+    kind = tensor.device_mesh.device_type
+    return (tensor if tensor.device.type == kind else tensor.to(kind)).full_tensor()
 
 
 def module_versions(model: nn.Module) -> dict[str, dict[str, int]]:

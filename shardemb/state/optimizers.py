@@ -8,21 +8,21 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.optim import Optimizer
 
-from shardemb.engine.table import ShardedTable, local_shape, split_shards, table_of
-from shardemb.layout.grid import Rectangle, cells
-from shardemb.nn.optimizer_state import Delegating
+from shardemb.engine.table import table_of
 from shardemb.optim.base import ROWWISE_STATE, TableOptimizer
+from shardemb.optim.combined import Combined
 from shardemb.optim.optimizers import SGD
 from shardemb.runtime import private
 from shardemb.state.names import is_dtensor
+from shardemb.tensor.operands import own_part
+from shardemb.tensor.place import Kind, Place
+from shardemb.tensor.sharded import Sharded, ShardedTensor
 
 Optimizers: TypeAlias = Optimizer | Iterable[Optimizer]
 
 # Checkpoints hold these words.
 ELEMENTWISE, ROWWISE, SCALAR, OTHER = "elementwise", "rowwise", "scalar", "other"
 
-# Their state depends on the cuts, even where its shapes don't show it.
-_TIED_TO_LAYOUT = (torch.optim.Adafactor, torch.optim.LBFGS)
 _WRAPPERS = "AcceleratedOptimizer", "LightningOptimizer"
 
 
@@ -50,12 +50,12 @@ def listed(optimizers: Optimizers) -> list[Optimizer]:
         if any(kind.__name__ in _WRAPPERS for kind in type(optimizer).__mro__):
             found += listed(optimizer.optimizer)  # type: ignore[attr-defined]
         else:
-            found += listed(optimizer.parts) if isinstance(optimizer, Delegating) else [optimizer]
+            found += listed(optimizer.parts) if isinstance(optimizer, Combined) else [optimizer]
     return list(dict.fromkeys(found))
 
 
 def was_saved_as(name: str, saved: str) -> bool:
-    """Release 0.1.0 saved an optimizer under the name of a trainer's wrapper around it."""
+    """Some checkpoints of version 1 have an optimizer under the name of a trainer's wrapper around it."""
     return saved in (name, _WRAPPERS[0], f"Lightning{name}")
 
 
@@ -75,8 +75,6 @@ def fields_of(optimizer: Optimizer, parameter: torch.Tensor, name: str) -> Field
     """This rank's state of a Parameter. State that can't follow its shards is refused."""
     table = table_of(parameter)
     refusal = f"{name_of(optimizer)}'s state for {'table ' if table else ''}{name!r} can't be moved"
-    if table and isinstance(optimizer, _TIED_TO_LAYOUT):
-        raise ValueError(f"{refusal}: it is not element-wise")
     if table and isinstance(optimizer, TableOptimizer):
         state = optimizer.current_state(table)
     else:
@@ -93,64 +91,44 @@ def fields_of(optimizer: Optimizer, parameter: torch.Tensor, name: str) -> Field
             fields[key] = Field(ELEMENTWISE, value.dtype)
         elif torch.is_tensor(value) and value.dim() and value.shape == parameter.shape:
             fields[key] = Field(ELEMENTWISE, value.dtype, value.is_sparse)
-        # No table's Parameter has either shape: it is flat only for no rectangle, or several.
         elif torch.is_tensor(value) and value.shape in ((), (1,)) and not is_dtensor(value):
             fields[key] = Field(SCALAR, value.dtype, value=value.tolist())
-        elif table or is_dtensor(parameter):
+        elif is_dtensor(parameter) or any(
+            isinstance(v, Sharded) for v in private.tree_leaves(value)
+        ):
             raise ValueError(f"{refusal}: {key!r} is neither one number nor like the Parameter")
         else:
             fields[key] = Field(OTHER, value=value)
     return fields
 
 
-def common_fields(
-    by_rank: Sequence[Fields], optimizer: Optimizer, table: ShardedTable, name: str
-) -> Fields:
-    """A table's state on the ranks that hold a part of it; others may never have created any."""
-    owners = sorted({cell.owner for cell in cells(table.grid, table.group.size)}) or [0]
-    common: Fields = {}
-    for rank in owners:
-        for key, field in by_rank[rank].items():
-            if field.sparse or key not in common:
-                common[key] = field
-    for key, field in common.items():
-        for rank in owners:
-            # Element-wise state that a shard has yet to create counts as zeros.
-            theirs = by_rank[rank].get(key, field if field.kind == ELEMENTWISE else None)
-            if theirs is None or repr(theirs._replace(sparse=field.sparse)) != repr(field):
-                raise ValueError(
-                    f"{name_of(optimizer)}'s state for table {name!r} can't be moved: "
-                    f"its shards differ in {key!r}, as on rank {rank}"
-                )
-    return common
+def in_common(fields: Fields) -> dict[str, Field]:
+    """What the ranks must agree on of a table's state."""
+    return {key: field for key, field in fields.items() if field.kind != OTHER}
 
 
 def in_shards(fields: Fields) -> Fields:
     return {key: field for key, field in fields.items() if field.kind in (ELEMENTWISE, ROWWISE)}
 
 
-def shape_of(field: Field, rectangles: Sequence[Rectangle]) -> tuple[int, ...]:
-    rowwise = (sum(len(rectangle.rows) for rectangle in rectangles),)
-    return rowwise if field.kind == ROWWISE else local_shape(rectangles)
+def place_of(parameter: torch.Tensor, field: Field) -> Place | None:
+    """Where a field that lies in shards belongs, if the Parameter is a table of a fixed shape."""
+    if not isinstance(parameter, ShardedTensor) or parameter._place.is_list:
+        return None
+    return parameter._place.replace(kind=Kind.ROWS) if field.kind == ROWWISE else parameter._place
 
 
-def split_state(
-    values: torch.Tensor, rectangles: Sequence[Rectangle], kind: str
-) -> list[torch.Tensor]:
-    """A matrix for each rectangle. Row-wise state gives one column."""
-    if kind == ROWWISE:
-        rectangles = [Rectangle(rows, range(1)) for rows, _ in rectangles]
-    return split_shards(values, rectangles)
+def in_place_of(parameter: torch.Tensor, value: Any) -> Any:
+    """Local. This rank's part of a table's state that is whole. Anything else as it is."""
+    place = place_of(parameter, Field(ELEMENTWISE))
+    if place is None or type(value) is not torch.Tensor or value.shape != parameter.shape:
+        return value
+    return own_part(value, place, parameter.device)
 
 
-def dense_state(
-    optimizer: Optimizer, parameter: torch.Tensor, key: str, field: Field
-) -> torch.Tensor:
-    """The values of a field that lies in shards, to be read."""
-    value = optimizer.state.get(parameter, {}).get(key)
-    if value is None:
-        return torch.zeros_like(parameter, dtype=field.dtype)
-    return (value.to_dense() if value.is_sparse else value).detach().contiguous()
+def dense_state(optimizer: Optimizer, parameter: torch.Tensor, key: str) -> torch.Tensor:
+    """The values of a field that lies in shards, to be read. They may lie in an earlier layout."""
+    return in_place_of(parameter, optimizer.state[parameter][key]).to_dense().detach().contiguous()
 
 
 def new_state(
@@ -168,7 +146,7 @@ def new_state(
     )
     for key, field in fields.items():
         if key in tensors:
-            new[key] = tensors[key].to_sparse(1) if field.sparse else tensors[key]
+            new[key] = _sparse(tensors[key]) if field.sparse else tensors[key]
         elif field.dtype is not None:
             device = parameter.device if on_device or key != "step" else torch.device("cpu")
             new[key] = torch.tensor(field.value, dtype=field.dtype, device=device)
@@ -179,6 +157,12 @@ def new_state(
                 torch.Tensor, lambda tensor: tensor.to(parameter.device), field.value
             )
     return new
+
+
+def _sparse(values: torch.Tensor) -> torch.Tensor:
+    if isinstance(values, ShardedTensor):
+        return ShardedTensor(values._local.to_sparse(1), values._place)
+    return values.to_sparse(1)
 
 
 def set_state(optimizer: Optimizer, parameter: torch.Tensor, state: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,24 +11,21 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardemb.engine.compact import CompactGradient
 from shardemb.engine.keyed_table import KeyedContents, ShardedKeys
-from shardemb.engine.move import Move
-from shardemb.engine.pending import CompactGradient
 from shardemb.engine.table import ShardedTable
-from shardemb.layout.grid import Grid, rectangles_of
+from shardemb.layout.grid import Grid
 from shardemb.layout.plan import positive_integer
-from shardemb.nn import optimizer_state
 from shardemb.nn.convert import with_aliases
 from shardemb.nn.module import has_static_shapes, sharded_modules
 from shardemb.planner.sharding import Sharding, resolve
-from shardemb.runtime import memory
 from shardemb.runtime.signals import signals_deferred
 from shardemb.state import keyed
 from shardemb.state import optimizers as states
 from shardemb.state.names import distinct_tables, finish_lookups, group_of, named_tables
-
-# For each table that moves, the fields of each optimizer that holds it.
-FieldsByTable = dict[str, list[states.Fields]]
+from shardemb.tensor.move import Move
+from shardemb.tensor.sharded import ShardedTensor
+from shardemb.tensor.whole import plan_move
 
 
 def reshard(
@@ -40,11 +38,12 @@ def reshard(
     """Collective. Move the tables, and their optimizers' state, to another layout in place.
 
     `sharding` is as for `parallelize`, but tables that a dict leaves out stay. Each Parameter stays
-    the same object. What changes owner travels in one all-to-all, or in as few as keep each rank's
+    the same object. The state of shardemb's optimizers always moves. That of torch's moves if they
+    are given, and otherwise stays right, but makes each step slow. What changes owner travels in one all-to-all, or in as few as keep each rank's
     send and receive buffers together within `max_bytes`.
 
-    Every rank raises the same error, and nothing has then changed: ValueError for a bad layout or
-    for state that depends on the layout, RuntimeError if a table has a gradient, and MemoryError if
+    Every rank raises the same error, and nothing has then changed: ValueError for a bad layout,
+    RuntimeError if a table has a gradient, and MemoryError if
     the new shards don't fit beside the old. Ctrl-C takes effect when the call has ended.
 
         shardemb.reshard(model, {"item": "row", "user*": "table"}, [optimizer])
@@ -53,14 +52,12 @@ def reshard(
     group = change.group
     group.enter("reshard")
     with signals_deferred(), torch.inference_mode(False), torch.no_grad():
-        fields = group.together(
-            lambda: change.inspect(sharding, optimizers, max_bytes), change.facts
-        )
+        group.together(lambda: change.inspect(sharding, optimizers, max_bytes), change.facts)
         if change.grids:
             finish_lookups(model)
-            group.together(lambda: change.allocate(fields))
+            group.together(change.allocate)
             change.move.run(max_bytes)
-            change.move_keyed(fields, max_bytes)
+            change.move_keyed(max_bytes)
             group.together(change.make_states)
             change.adopt()
 
@@ -72,9 +69,7 @@ class _Change:
         self.model, self.group = model, group_of(model)
         self.facts: dict[str, object] = {}  # which must be the same on all ranks
 
-    def inspect(
-        self, sharding: Sharding, optimizers: states.Optimizers, max_bytes: int
-    ) -> FieldsByTable:
+    def inspect(self, sharding: Sharding, optimizers: states.Optimizers, max_bytes: int) -> None:
         specs, size = distinct_tables(self.model), self.group.size
         if not specs:
             raise ValueError("the model has no sharded tables: call shardemb.parallelize first")
@@ -92,61 +87,58 @@ class _Change:
         )
         for table, name in names.items():
             _check_idle(table, name)
+        given = states.listed(optimizers)
         self.grids: dict[ShardedTable, Grid] = {
-            table: grids[name] for table, name in names.items() if grids[name] != table.grid
+            table: grids[name]
+            for table, name in names.items()
+            if grids[name] != table.grid or any(_lags(optimizer, table) for optimizer in given)
         }
-        self.holders = _holders(self.grids, states.listed(optimizers))
+        self.holders = _holders(self.grids, given)
         self.facts["max_bytes"] = max_bytes
         self.facts |= {f"the new layout of table {name!r}": grid for name, grid in grids.items()}
+        self.fields: dict[ShardedTable, list[states.Fields]] = {}
         for table, holders in self.holders.items():
-            kinds = [states.name_of(optimizer) for optimizer, _ in holders]
-            self.facts[f"the dtype and optimizers of {names[table]!r}"] = specs[table].dtype, kinds
-        return {
-            names[table]: [states.fields_of(o, table.parameter, names[table]) for o, _ in holders]
-            for table, holders in self.holders.items()
-        }
+            name, kinds = names[table], [states.name_of(optimizer) for optimizer, _ in holders]
+            self.fields[table] = [states.fields_of(o, table.parameter, name) for o, _ in holders]
+            self.facts[f"the dtype and optimizers of {name!r}"] = specs[table].dtype, kinds
+            self.facts[f"the state of {name!r}"] = list(map(states.in_common, self.fields[table]))
 
-    def allocate(self, by_rank: Sequence[FieldsByTable]) -> None:
+    def allocate(self) -> None:
         """Make the new tensors, and plan the move that fills them."""
-        self.move = Move(self.group, list(self.grids))
-        self.weights: dict[ShardedTable, torch.Tensor] = {}
+        self.move = Move(self.group, *(table.local.device for table in self.grids))
+        self.weights = {table: table.local for table in self.grids}
         self.new_fields: list[tuple[Any, ...]] = []
-        for table in (table for table in self.grids if not table.is_keyed):
-            name, parameter = self.names[table], table.parameter
-            weights = states.Field(states.ELEMENTWISE)
-            self.weights[table] = self._moved(table, parameter.detach(), weights)
-            for number, (optimizer, group) in enumerate(self.holders[table]):
-                everyone = [theirs[name][number] for theirs in by_rank]
-                fields, tensors = states.common_fields(everyone, optimizer, table, name), {}
-                for key, field in states.in_shards(fields).items():
-                    values = states.dense_state(optimizer, parameter, key, field)
-                    tensors[key] = self._moved(table, values, field)
-                self.new_fields.append((optimizer, group, parameter, fields, tensors))
+        for table, grid in self.grids.items():
+            if table.is_keyed:
+                continue
+            parameter = table.parameter
+            self.weights[table] = self._moved(parameter, grid)._local
+            for holder, fields in zip(self.holders[table], self.fields[table], strict=True):
+                tensors = {
+                    key: self._moved(states.dense_state(holder[0], parameter, key), grid)
+                    for key in states.in_shards(fields)
+                }
+                self.new_fields.append((*holder, parameter, fields, tensors))
 
-    def _moved(self, table: ShardedTable, old: torch.Tensor, field: states.Field) -> torch.Tensor:
-        grid = self.grids[table]
-        rectangles = rectangles_of(grid, self.group.rank)
-        sources = states.split_state(old, table.rectangles, field.kind)
-        # A rank that keeps its rectangles keeps its tensor, but may still send it to replicas.
-        new, targets = old, sources
-        if rectangles != table.rectangles:
-            new = memory.zeros(states.shape_of(field, rectangles), old.dtype, old.device)
-            targets = states.split_state(new, rectangles, field.kind)
-        self.move.add(sources, table.grid, targets, grid, old.dtype, field.kind == states.ROWWISE)
-        return new
+    def _moved(self, tensor: Any, grid: Grid) -> ShardedTensor:
+        local, old, new = tensor._local, tensor._place, tensor._place.replace(grid=grid)
+        if new.rectangles != old.rectangles:
+            return ShardedTensor(plan_move(self.move, local, old, new), new)
+        # A rank that keeps its rectangles keeps its values, but may still send them to replicas.
+        parts = old.parts(local)
+        self.move.add(parts, old.grid, parts, grid, local.dtype, tensor.dim() == 1)
+        return ShardedTensor(local, new)
 
-    def move_keyed(self, by_rank: Sequence[FieldsByTable], max_bytes: int) -> None:
+    def move_keyed(self, max_bytes: int) -> None:
         """Collective. Each such table's keys travel with their rows and all their state."""
         self.keyed: dict[ShardedKeys, KeyedContents] = {}
         for table, grid in self.grids.items():
             if not isinstance(table, ShardedKeys):
                 continue
-            own, name, parameter = table.contents(), self.names[table], table.parameter
-            columns, common = dict(own.stored), []
+            own, parameter, common = table.contents(), table.parameter, self.fields[table]
+            columns = dict(own.stored)
             for number, (optimizer, _) in enumerate(self.holders[table]):
-                everyone = [theirs[name][number] for theirs in by_rank]
-                common.append(states.common_fields(everyone, optimizer, table, name))
-                for key in states.in_shards(common[-1]):
+                for key in states.in_shards(common[number]):
                     columns[f"{number}/{key}"] = optimizer.state[parameter][key][
                         : table.stored.size
                     ]
@@ -160,10 +152,9 @@ class _Change:
                 tensors = {key: stored.pop(f"{number}/{key}") for key in states.in_shards(fields)}
                 self.new_fields.append((*holder, parameter, fields, tensors))
             self.keyed[table] = own._replace(stored=stored, waiting=waiting)
-            self.weights[table] = parameter.new_empty((0, stored["weight"].shape[1]))
 
     def make_states(self) -> None:
-        self.maps = {t: t.maps_of(own, t.parameter, copy=False) for t, own in self.keyed.items()}
+        self.maps = {t: t.maps_of(own, t.local, copy=False) for t, own in self.keyed.items()}
         self.new_states = [
             (optimizer, parameter, states.new_state(optimizer, group, parameter, *rest))
             for optimizer, group, parameter, *rest in self.new_fields
@@ -174,8 +165,7 @@ class _Change:
             table.parameter.grad = None
             if isinstance(table, ShardedKeys):
                 table.replace(self.maps[table], table.steps, table.seed)
-            table.parameter.set_(self.weights[table])  # type: ignore[call-overload]
-            table.set_grid(grid)
+            table.reshard(grid, self.weights[table])
         for optimizer, parameter, state in self.new_states:
             states.set_state(optimizer, parameter, state)
         # So that the loads of all modules are measured over the same steps.
@@ -187,37 +177,38 @@ class _Change:
 def _check_idle(table: ShardedTable, name: str) -> None:
     if table.parameter.is_meta:
         raise ValueError(f"table {name!r} is on the meta device: call to_empty(device=...) first")
-    gradient, pending = table.parameter.grad, False
+    gradient: Any = table.parameter.grad
     if isinstance(gradient, CompactGradient):
-        pending = gradient.earlier is not None or table.engine().pending.has_values(table.number)
-    elif gradient is not None:
-        pending = bool((gradient.coalesce().values() if gradient.is_sparse else gradient).any())
+        pending = gradient._sum() is not None and table.engine().pending.has_values(table.number)
+    else:
+        pending = gradient is not None and any(gradient._powers(math.inf))
     if pending:
         raise RuntimeError(
             f"table {name!r} has a pending gradient: reshard between steps, after zero_grad()"
         )
 
 
+def _lags(optimizer: Optimizer, table: ShardedTable) -> bool:
+    """Whether some of its state for the table is whole, or in an earlier layout."""
+    state = optimizer.state.get(table.parameter, {}).values() if not table.is_keyed else ()
+    alike = (v for v in state if torch.is_tensor(v) and v.shape == table.parameter.shape)
+    return any(getattr(value, "_place", None) != table.place for value in alike)
+
+
 def _holders(
     tables: Iterable[ShardedTable], given: Sequence[Optimizer]
 ) -> dict[ShardedTable, list[tuple[Optimizer, dict[str, Any]]]]:
-    """The optimizers that hold each table, given or not, and its param group in each."""
+    """The optimizers that hold each table, of those given and of shardemb's, and its param group in each."""
     by_parameter = {id(table.parameter): table for table in tables}
 
     def others() -> list[Optimizer]:
-        return [
-            optimizer
-            for optimizer in {*optimizer_state.watched} - {*given}
-            if any(id(p) in by_parameter for p in states.parameters_of(optimizer))
-        ]
+        return list({o for table in by_parameter.values() for o in table.optimizers} - {*given})
 
     if others():
         gc.collect()  # ranks would otherwise differ in which abandoned optimizers they still see
     holders: dict[ShardedTable, list[Any]] = {table: [] for table in by_parameter.values()}
     left_out = sorted(others(), key=states.name_of)
     for optimizer in (*given, *left_out):
-        if optimizer.state:
-            optimizer_state.check(optimizer)
         for group in optimizer.param_groups:
             for table in filter(None, (by_parameter.get(id(p)) for p in group["params"])):
                 holders[table].append((optimizer, group))

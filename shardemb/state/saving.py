@@ -13,11 +13,10 @@ import torch
 from torch import nn
 
 from shardemb.engine.table import ShardedTable, table_of
-from shardemb.nn import optimizer_state
 from shardemb.state import background, folder, keyed, storage
 from shardemb.state import optimizers as states
 from shardemb.state.contents import Contents, options_of, serialized, state_key
-from shardemb.state.drift import checksums_of, warn_of_drift
+from shardemb.state.drift import checksums_of, refuse_drift
 from shardemb.state.names import group_of, module_versions
 from shardemb.state.reports import Reports
 from shardemb.state.writing import Writing, naming
@@ -40,8 +39,7 @@ def save(
 
     Every rank raises the same error: OSError if the disk fails or the folder holds another
     program's checkpoint, TypeError for state that couldn't be loaded again, and ValueError if ranks
-    differ or an optimizer's state depends on the layout. It warns if ranks differ in a Parameter
-    that is not sharded.
+    differ, also in a Parameter that is not sharded.
 
         shardemb.save("run/latest", model, [table_optimizer, dense_optimizer], extra={"step": 100})
     """
@@ -52,10 +50,10 @@ def save(
     # Each step is made together, so that a rank that fails stops them all.
     with torch.inference_mode(False), torch.no_grad(), saving.locks:
         by_rank = group.together(lambda: saving.inspect(path, optimizers, extra), saving.facts)
+        refuse_drift(saving.contents, [summary.checksums for summary in by_rank])
         subfolder = group.together(lambda: saving.begin(by_rank))[0]
         written = group.together(lambda: saving.write(subfolder, progress))
         group.together(lambda: saving.commit_and_tidy(subfolder, written))
-    warn_of_drift([summary.checksums for summary in by_rank])
 
 
 def async_save(
@@ -79,9 +77,9 @@ def async_save(
     saving = _Saving(model, group.rank)
     with torch.inference_mode(False), torch.no_grad(), saving.locks:
         by_rank = group.together(lambda: saving.inspect(path, optimizers, extra), saving.facts)
+        refuse_drift(saving.contents, [summary.checksums for summary in by_rank])
         subfolder = group.together(lambda: saving.begin(by_rank))[0]
         group.together(lambda: saving.take_snapshot(subfolder))
-        warn_of_drift([summary.checksums for summary in by_rank])
         # The thread gets the locks, and nothing of the model.
         job = Writing(
             saving.path, saving.entries, saving.aliases, group.rank, saving.locks.pop_all()
@@ -92,7 +90,6 @@ def async_save(
 class _Summary(NamedTuple):
     """What a rank tells the others about its model."""
 
-    fields: dict[tuple[int, str], states.Fields]  # by optimizer and table
     checksums: dict[str, int]  # of the Parameters that all ranks should have in common
     keys: dict[str, tuple[range, int]]  # for each keyed table's stored and waiting keys
 
@@ -120,19 +117,17 @@ class _Saving(Writing):
         self.facts |= contents.facts()
         self.fields = {}
         for number, optimizer in enumerate(self.optimizers):
-            if optimizer.state:
-                optimizer_state.check(optimizer)
             name = states.name_of(optimizer)
             if loose := [key for key in optimizer.state if not isinstance(key, torch.Tensor)]:
                 raise ValueError(f"{name}'s state {loose} belongs to no Parameter: put it in extra")
             self.facts[f"optimizer {number}"] = name, contents.groups_of(optimizer)
             for parameter in states.parameters_of(optimizer):
                 key = contents.keys[parameter]
-                self.fields[number, key] = states.fields_of(optimizer, parameter, key)
+                self.fields[number, key] = fields = states.fields_of(optimizer, parameter, key)
+                if table_of(parameter):
+                    self.facts[f"the state of {key!r} in {name}"] = states.in_common(fields)
         self.keyed = dict(keyed.parts_of(contents.keyed))
-        sharded = contents.tables.keys() | contents.keyed.keys()
         return _Summary(
-            {at: fields for at, fields in self.fields.items() if at[1] in sharded},
             checksums_of(contents),
             {prefix: (t.positions, len(own["keys"])) for prefix, (t, own) in self.keyed.items()},
         )
@@ -151,16 +146,13 @@ class _Saving(Writing):
             for parameter in states.parameters_of(optimizer):
                 key = contents.keys[parameter]
                 fields = self.fields[number, key]
-                if table := table_of(parameter):
-                    everyone = [theirs.fields[number, key] for theirs in by_rank]
-                    fields = states.common_fields(everyone, optimizer, table, key)
                 state[key] = {name: tuple(field) for name, field in fields.items()}
-                for name, field in states.in_shards(fields).items():
-                    values = states.dense_state(optimizer, parameter, name, field)
+                for name in states.in_shards(fields):
+                    values = states.dense_state(optimizer, parameter, name)
                     tensors[state_key(number, key, name)] = (
                         places[key].spread(values)
                         if key in places
-                        else contents.spread(key, parameter, values, field.kind)
+                        else contents.spread(key, values)
                     )
             described.append(
                 {

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
 
 import torch
 
-from shardemb.engine.bands import own_parts
 from shardemb.engine.key_map import Columns
 from shardemb.engine.keyed_table import ShardedKeys, selected
-from shardemb.engine.move import Move
 from shardemb.engine.table import ShardedTable
-from shardemb.layout.grid import Grid, on_rank
+from shardemb.layout.grid import on_rank
 from shardemb.runtime import memory
 from shardemb.state import keyed
+from shardemb.tensor.move import Move
+from shardemb.tensor.whole import cropped, own_parts
 
 BAND_BYTES = 32 << 20  # in float32 or wider, since quantizing converts a band to that
 _SORTED_AT_ONCE = 1 << 19  # keys; sorting twice as many takes about 60 MB
@@ -23,23 +22,18 @@ _CPU = torch.device("cpu")
 
 def rows_of(table: ShardedTable) -> Iterator[torch.Tensor]:
     """Collective. The bands in their order, on the CPU. They are empty on the other ranks."""
-    like, group, grid = table.parameter, table.group, table.grid
+    like, group, grid = table.local, table.group, table.grid
     height = max(1, BAND_BYTES // max(1, table.dim * max(like.element_size(), 4)))
     for first in range(0, table.rows, height):
-        rows, move = range(table.rows)[first:][:height], Move(group, [table])
+        rows, move = range(table.rows)[first:][:height], Move(group, like.device)
         made: list[torch.Tensor] = []
 
         def plan(rows: range = rows, move: Move = move, made: list[torch.Tensor] = made) -> None:
-            ends = (
-                min(max(end, rows.start), rows.stop) for end in accumulate(grid.rows, initial=0)
-            )
-            cropped = Grid(
-                [stop - start for start, stop in pairwise(ends)], grid.columns, grid.owners
-            )
             made.append(memory.empty((len(rows) * (group.rank == 0), table.dim), like.dtype, _CPU))
-            sources = [part for part, _ in own_parts(table, like, rows)]
+            sources = [part for part, _ in own_parts(like, table.place, rows)]
             targets = made if made[0].numel() else []
-            move.add(sources, cropped, targets, on_rank(len(rows), table.dim, 0), like.dtype)
+            whole = on_rank(len(rows), table.dim, 0)
+            move.add(sources, cropped(grid, rows), targets, whole, like.dtype)
 
         group.together(plan)
         move.run()

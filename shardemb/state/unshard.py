@@ -11,23 +11,24 @@ from torch import nn
 
 from shardemb.engine import keyed_state
 from shardemb.engine.keyed_table import ShardedKeys
-from shardemb.engine.move import Move
 from shardemb.engine.table import ShardedTable, table_of
-from shardemb.engine.whole import plan_gather
-from shardemb.nn import state_dict, ties
-from shardemb.nn.collection import EmbeddingCollection
+from shardemb.nn.classes import plain_class
+from shardemb.nn.collection import CollectionTable, EmbeddingCollection
 from shardemb.nn.convertible import OWN_NAMES
 from shardemb.nn.embedding import Embedding, EmbeddingBag, SingleTable
+from shardemb.nn.holder import TableHolder
 from shardemb.nn.module import ShardedModule, sharded_modules
-from shardemb.nn.references import References
-from shardemb.nn.replace import plain_class
+from shardemb.nn.table_view import values_behind
 from shardemb.runtime import private, wrappers
 from shardemb.serving import quantize as forms
 from shardemb.serving.collection import PlainCollection, RootCollection
 from shardemb.serving.tables import PlainTable, QuantizedEmbedding, QuantizedEmbeddingBag
 from shardemb.state import keyed
 from shardemb.state.contents import Contents
-from shardemb.state.names import finish_lookups, group_of, is_dtensor, whole_of
+from shardemb.state.names import finish_lookups, group_of, is_spread, whole_of
+from shardemb.tensor.move import Move
+from shardemb.tensor.sharded import ShardedView, attributes_of
+from shardemb.tensor.whole import plan_gather
 
 _OPTIONS = "num_embeddings", "embedding_dim", "padding_idx", "max_norm", "norm_type", "sparse"
 _FORWARDS = Embedding.forward, EmbeddingBag.forward, EmbeddingCollection.forward
@@ -60,8 +61,9 @@ def unshard(model: nn.Module, *, quantize: str | None = None, rank0_only: bool =
         group.together(change.inspect, change.facts)
         for table in change.tables:
             change.gather(table)
-        for tensor in filter(is_dtensor, (*model.parameters(), *model.buffers())):
-            change.gather_dense(tensor)
+        for value in private.tree_leaves([vars(module) for module in model.modules()]):
+            if (is_spread(value) or isinstance(value, ShardedView)) and not table_of(value):
+                change.gather_other(value)
         group.together(change.make_copy)
     return change.plain
 
@@ -80,7 +82,8 @@ class _Unsharding:
         contents = Contents(self.model)
         self.facts |= contents.facts()
         self.tables = [*contents.tables.values(), *contents.keyed.values()]
-        self.tied = {t for m in self.model.modules() for t in ties.tied_tables(m).values()}
+        others = (module for module in self.model.modules() if not isinstance(module, TableHolder))
+        self.tied = {table_of(p) for module in others for p in module.parameters(recurse=False)}
         forms.check(self.quantize, "", 0)
         for table in self.tables:
             forms.check(self.quantize, table.name, table.dim)
@@ -103,16 +106,17 @@ class _Unsharding:
         if isinstance(table, ShardedKeys):
             state = keyed_state.flattened(keyed.gathered(table, self.everywhere))
         else:
-            move, cpu = Move(self.group, [table]), torch.device("cpu")
+            move, given = Move(self.group, table.local.device), (table.local, table.place)
+            cpu, everywhere = torch.device("cpu"), self.everywhere
             self.group.together(
-                lambda: state.update(weight=plan_gather(move, table, cpu, self.everywhere))
+                lambda: state.update(weight=plan_gather(move, *given, cpu, everywhere))
             )
             move.run()
         self.group.together(lambda: self._keep(table, state) if self.wanted else None)
 
     def _keep(self, table: ShardedTable, state: dict[str, torch.Tensor]) -> None:
         weight = nn.Parameter(state["weight"], table.parameter.requires_grad)
-        vars(weight).update(vars(table.parameter))
+        vars(weight).update(attributes_of(table.parameter))
         state["weight"] = (
             forms.quantized(weight.data, self.quantize, table.name) if self.quantize else weight
         )
@@ -120,12 +124,11 @@ class _Unsharding:
         # An output layer that shares a quantized table keeps the values as they were. Any other
         # reference gets no values, and so fails, where packed bytes would give wrong results.
         shared = weight.to("meta") if self.quantize and table not in self.tied else weight
-        for old in filter(lambda part: part is not None, (table.parameter, table.weight(), table)):
-            self.memo[id(old)] = shared
+        self.memo[id(table.parameter)] = shared
 
-    def gather_dense(self, tensor: Any) -> None:
-        """Collective. For one of FSDP2's DTensors."""
-        whole = whole_of(tensor)
+    def gather_other(self, tensor: Any) -> None:
+        """Collective. For one of FSDP2's DTensors, or a copy or a view of a table."""
+        whole = whole_of(tensor) if is_spread(tensor) else values_behind(tensor)
         if self.wanted:
             whole = whole.to("cpu", copy=True)
             is_parameter = isinstance(tensor, nn.Parameter)
@@ -136,8 +139,8 @@ class _Unsharding:
     def make_copy(self) -> None:
         if not self.wanted:
             return
-        memo, modules = self.memo, list(self.model.modules())
-        memo |= dict.fromkeys(id(record) for m in modules for record in ties.records(m))
+        memo = self.memo
+        modules = [m for m in self.model.modules() if not isinstance(m, CollectionTable)]
         # Straight to the CPU, since a GPU may have no room for a second copy.
         for parameter in self.model.parameters():
             if type(parameter) is nn.Parameter and parameter.is_cuda and id(parameter) not in memo:
@@ -154,16 +157,7 @@ class _Unsharding:
         for module in modules:
             if module is wrappers.inside(module):
                 self._fill(module, memo[id(module)])
-        self.plain = plain = memo[id(self.model)]
-        # A closure is not copied, and so still refers to the sharded model's parts.
-        parts = [*modules, *(table.weight() for table in self.tables if not table.is_keyed)]
-        parts += [t for t in (*self.model.parameters(), *self.model.buffers()) if id(t) in memo]
-        references = References({id(part): memo[id(part)] for part in parts}, shares_closures=True)
-        for module in plain.modules():
-            ties.forget(module)
-            state_dict.unguard(module)
-            references.update_module(module)
-        plain.cpu()
+        self.plain = memo[id(self.model)].cpu()
 
     def _shell(self, module: nn.Module) -> nn.Module:
         """What takes a module's place. It may still lack its state."""
@@ -198,10 +192,6 @@ class _Unsharding:
             state = {name: value for name, value in vars(module).items() if name not in OWN_NAMES}
             state |= {name: getattr(module, name) for name in (*options, "scale_grad_by_freq")}
             vars(plain).update(copy.deepcopy(wrappers.unwrapped(state), self.memo))
-            parameters = private.parameters_by_name(plain)
-            renamed = {("weight" if name == "shard" else name): p for name, p in parameters.items()}
-            parameters.clear()
-            parameters.update(renamed)
         elif not wrappers.is_copied_whole(module):
             state = wrappers.unwrapped(module.__getstate__())
             plain.__setstate__(copy.deepcopy(state, self.memo))
@@ -210,4 +200,8 @@ class _Unsharding:
 def _besides_tables(module: ShardedModule) -> list[str]:
     members = module.named_parameters(recurse=False), module.named_buffers(recurse=False)
     named = [*members[0], *members[1], *module.named_children()]
-    return [name for name, member in named if not table_of(member)]  # type: ignore[arg-type]
+    return [
+        name
+        for name, member in named
+        if not (table_of(member) or isinstance(member, CollectionTable))
+    ]

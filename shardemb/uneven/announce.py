@@ -38,8 +38,8 @@ def announce(group: Group, mine: Announcement, error: Exception | None = None) -
     """
     if mine.device is not None:
         group.use_device(mine.device)
-    group.enter("the exchange of shapes for an uneven collective")
     if group.size == 1:
+        group.enter_quietly("")
         return mine
     code = -1 if mine.dtype is None else _DTYPES.index(mine.dtype)
     on_gpu = mine.device is not None and mine.device.type == "cuda"
@@ -48,7 +48,7 @@ def announce(group: Group, mine: Announcement, error: Exception | None = None) -
         _Header(error is not None, code, on_gpu, mine.needs_grad, len(shapes), len(body))
         for shapes, body in zip(mine.shapes, bodies, strict=True)
     ]
-    headers = [_Header(*row) for row in _swap(group, sent, [len(_Header._fields)] * group.size)]
+    headers = [_Header(*row) for row in group.enter("an uneven collective", sent)]
     if any(header.failed for header in headers):
         group.agree(error)
     dtypes = [(rank, _DTYPES[h.dtype]) for rank, h in enumerate(headers) if h.dtype >= 0]
@@ -72,7 +72,7 @@ def fail(group: Group, error: Exception, announced: bool) -> NoReturn:
     if announced and group.size > 1:
         announce(group, Announcement([[]] * group.size, None, None, False), error)
     elif group.debugging:
-        group.enter(f"an uneven collective that raised {error!r}")
+        group.enter_quietly(f"an uneven collective that raised {error!r}")
     raise error
 
 

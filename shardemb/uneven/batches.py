@@ -152,9 +152,7 @@ def lockstep(
             state = done
         except Exception as raised:
             error, state = raised, failed
-        ranks.enter("lockstep")
-        device = ranks.device_for(torch.device("cpu"))
-        state = int(ranks.all_reduce(torch.tensor([state], device=device), largest=True))
+        (state,) = max(ranks.enter("lockstep", [(state,)] * ranks.size))
         if state == failed:
             ranks.agree(error)
         if state == done:

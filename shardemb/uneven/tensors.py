@@ -93,7 +93,7 @@ def start_all_to_all(
     """All the tensors received, in rank order; if `separate`, each in a storage of its own."""
     rank, sent, received = group.rank, _lengths(messages.layouts), _lengths(incoming)
     sent[rank] = received[rank] = 0
-    group.enter(f"all_to_all of {messages.own.dtype}")
+    group.enter_quietly(f"all_to_all of {messages.own.dtype}")
     transfer = group.start_exchange(messages.others, sent, received)
     own = _unpack(messages.own, incoming[rank : rank + 1], separate)
 
@@ -140,7 +140,7 @@ def start_gather(
     """Every rank's part, joined along `dim`, on which rank r's has `sizes[r]`."""
     packed = pack_parts(group, part) if packed is None else packed
     shape = resized(part.shape, dim, sum(sizes))
-    group.enter(f"all_gather to {part.dtype} {shape}, of sizes {sizes} along dim {dim}")
+    group.enter_quietly(f"all_gather to {part.dtype} {shape}, of sizes {sizes} along dim {dim}")
     lengths = _part_lengths(shape, sizes, dim)
     transfer = group.start_exchange(packed, [part.numel()] * group.size, lengths)
 
@@ -165,7 +165,9 @@ def start_scatter(
     """The adjoint of `start_gather`: the sum over ranks of this rank's part of `whole`."""
     packed = pack_parts(group, whole, sizes, dim) if packed is None else packed
     shape, lengths = tuple(whole.shape), _part_lengths(whole.shape, sizes, dim)
-    group.enter(f"reduce_scatter of {whole.dtype} {shape}, to sizes {sizes} along dim {dim}")
+    group.enter_quietly(
+        f"reduce_scatter of {whole.dtype} {shape}, to sizes {sizes} along dim {dim}"
+    )
     transfer = group.start_exchange(packed, lengths, [lengths[group.rank]] * group.size)
     shape = resized(shape, dim, sizes[group.rank])
     return lambda: [_sum(transfer.wait().view(group.size, *shape))]

@@ -175,7 +175,7 @@ def test_what_an_earlier_call_has_sharded_or_ignored_stays(on):
         accelerator.prepare_model(model, evaluation_mode=True)
         assert isinstance(accelerator.prepare(model), nn.parallel.DistributedDataParallel)
     assert type(model.items) is nn.EmbeddingBag
-    assert (model.users.shard.shape, model.more.shard.shape) == ((13, 3), (4, 2))
+    assert (model.users.weight.shape, model.more.weight.shape) == ((13, 3), (4, 2))
 
 
 @on_ranks(2, kernels=["cpu"])

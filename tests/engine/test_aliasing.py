@@ -96,8 +96,8 @@ def test_lookups_and_steps_follow_new_data_of_the_parameter(on):
             rows = table(ids(on, 3))
             assert rows.tolist() == [[expected] * 2]
             rows.sum().backward()
-            old = table.shard.data
-            table.shard.data = old * 2
+            old = table.weight.data
+            table.weight.data = old * 2
             before = old.clone()
             optimizer.step()
             optimizer.zero_grad()
@@ -109,7 +109,7 @@ def test_data_of_another_dtype_is_followed_or_refused(on):
     table = counting(on, 4, 2, sharding="row").bfloat16()
     table(ids(on, 3))
     try:
-        table.shard.data = table.shard.data.float() + 2**-12
+        table.weight.data = table.weight.data.float() + 2**-12
         rows = table(ids(on, 0, 3))
     except (TypeError, *REFUSAL) as error:
         assert "embedding" in str(error) and "float32" in str(error)
@@ -156,4 +156,4 @@ def test_the_largest_of_a_bag_with_nan_is_torchs(on, sharding):
     torch.testing.assert_close(rows, expected, equal_nan=True)
     torch.autograd.backward([rows.sum(), expected.sum()])
     (shard,) = bag.local_shards()
-    assert_close(bag.shard.grad, reference.weight.grad[shard.rows][:, shard.columns])
+    assert_close(bag.weight.grad, reference.weight.grad[shard.rows][:, shard.columns])

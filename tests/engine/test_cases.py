@@ -46,7 +46,7 @@ def test_distmult_by_column_with_torch_adam(on):
 @on_ranks(6, kernels=["cpu", "cuda"])
 def test_sixteen_columns_on_six_ranks(on):
     table = counting(on, 9, 16, sharding="column")
-    assert table.shard.shape == (9, 3 if on.rank < 4 else 2)
+    assert table.weight.shape == (9, 3 if on.rank < 4 else 2)
     assert table(ids(on, on.rank, 8)).tolist() == [[on.rank] * 16, [8] * 16]
 
 
@@ -54,7 +54,7 @@ def test_sixteen_columns_on_six_ranks(on):
 @on_ranks(3)
 def test_ranks_without_a_shard_or_a_batch_join_in(on, sharding):
     table = counting(on, 2, 2, sharding=sharding)
-    assert on.rank < 2 or (table.shard.numel(), table.local_shards()) == (0, [])
+    assert on.rank < 2 or (table.weight.numel(), table.local_shards()) == (0, [])
     mine = [[1, 1], [], [0]][on.rank]
     rows = table(ids(on, *mine))
     assert rows.shape == (len(mine), 2) and rows[:, 0].tolist() == mine
@@ -85,7 +85,7 @@ def test_means_of_empty_bags_and_over_row_shards(on):
 def test_padding_is_a_row_of_the_table_and_not_of_each_shard(on):
     table = counting(on, 8, padding_idx=1, sharding="row")
     table(ids(on, 1, 5)).sum().backward()
-    assert table.shard.grad.flatten().tolist() == [0, on.rank, 0, 0]
+    assert table.weight.grad.flatten().tolist() == [0, on.rank, 0, 0]
 
 
 @on_ranks(1, 2)
@@ -102,7 +102,7 @@ def test_adagrad_squares_the_sum_of_a_repeated_id(on):
     optimizer = shardemb.optim.Adagrad(table.parameters(), lr=0.1)
     (table(ids(on, 3, 3)) * ids(on, 1, 2)[:, None]).sum().backward()
     optimizer.step()
-    assert (optimizer.state[table.shard]["sum"][3] == 9).all()
+    assert (optimizer.state[table.weight]["sum"][3] == 9).all()
     assert_close(table.full_weight()[3], torch.tensor([-0.1, -0.1]))
 
 
@@ -114,7 +114,7 @@ def test_opposite_micro_batches_cancel_exactly(on, size_of_gradient):
     for sign in (1, -1):
         (table(ids(on, on.rank)) * sign * size_of_gradient).sum().backward()
     optimizer.step()
-    assert not table.shard.any() and not optimizer.state[table.shard]["sum"].any()
+    assert not table.weight.any() and not optimizer.state[table.weight]["sum"].any()
 
 
 @on_ranks(1, 2)
@@ -147,8 +147,8 @@ def test_ranks_seeded_differently_get_equal_replicas(on):
     converted = shardemb.parallelize(nn.Embedding(5, 4).to(on.device), "replicate")
     for table in (built, converted):
         copies = [None] * on.size
-        torch.distributed.all_gather_object(copies, table.shard.tolist())
-        assert copies == [copies[0]] * on.size and table.shard.std() > 0.3
+        torch.distributed.all_gather_object(copies, table.weight.tolist())
+        assert copies == [copies[0]] * on.size and table.weight.std() > 0.3
 
 
 @on_ranks(1)
@@ -163,7 +163,7 @@ def test_the_last_row_of_a_table_of_more_than_two_billion_elements(on):
     last = torch.tensor([rows - 1], dtype=torch.int32, device=on.device)
     assert table(last).tolist() == [[5] * dim]
     table(last).sum().backward()
-    assert table.shard.grad._indices().tolist() == [[rows - 1]]
+    assert table.weight.grad._indices().tolist() == [[rows - 1]]
     table.zero_grad()
     optimizer = shardemb.optim.SGD(table.parameters(), lr=1.0)
     table(last).sum().backward()
@@ -180,7 +180,7 @@ def test_strided_tensors_act_as_their_contiguous_copies(on):
     weights, gradient = torch.rand(4, 5, device=on.device).T, torch.rand(6, 5, device=on.device).T
     for module, tidy in ((bag, lambda t: t), (reference, torch.Tensor.contiguous)):
         module(tidy(given), None, tidy(weights)).backward(tidy(gradient))
-    assert_close(bag.shard.grad, reference.weight.grad[:, bag.local_shards()[0].columns])
+    assert_close(bag.weight.grad, reference.weight.grad[:, bag.local_shards()[0].columns])
     offsets = ids(on, 0, 9, 2, 9)[::2]
     assert_close(
         bag(given[:, 0], offsets), reference(given[:, 0].contiguous(), offsets.contiguous())

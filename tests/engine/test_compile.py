@@ -94,7 +94,7 @@ def test_a_converted_model_inside_data_parallel_stops_recompiling(on):
         (sum(expected) / on.size).backward()
         assert_close(loss, expected[on.rank])
         assert_close(gains.grad, batches[on.rank][2].grad * on.size)
-        assert model.tags.shard.grad.is_sparse
+        assert model.tags.weight.grad.is_sparse
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = 0.01 / (step + 1)
             optimizer.step()
@@ -192,13 +192,13 @@ def test_compiled_gradients_go_where_autograd_is_told_and_no_table_is_copied(on)
     ids = torch.tensor([1, 1, 2], device=on.device)
     step_fn, counter = compiled(lambda: (table(ids) * gain).sum(), "aot_eager")
     step_fn().backward()
-    assert table.shard.grad is None
+    assert table.weight.grad is None
     table.requires_grad_(True)
     step_fn().backward(inputs=[gain])
-    assert table.shard.grad is None
-    (gradient,) = torch.autograd.grad(step_fn(), [table.shard])
-    step_fn().backward(inputs=[table.shard])
-    assert gradient[:3, 0].tolist() == table.shard.grad[:3, 0].tolist() == [0, 2, 1]
+    assert table.weight.grad is None
+    (gradient,) = torch.autograd.grad(step_fn(), [table.weight])
+    step_fn().backward(inputs=[table.weight])
+    assert gradient[:3, 0].tolist() == table.weight.grad[:3, 0].tolist() == [0, 2, 1]
     (graph,) = counter.graphs
     examples = [node.meta.get("example_value") for node in graph.graph.nodes]
     assert max(value.numel() for value in examples if isinstance(value, torch.Tensor)) == 24
@@ -226,7 +226,7 @@ def test_activation_checkpointing_around_a_lookup(on):
     ids = torch.tensor([1, 8, 1], device=on.device)
     (step_fn(ids) + reference(ids).square().sum()).backward()
     assert_close(model[1].weight.grad, reference[1].weight.grad)
-    assert_close(model[0].shard.grad, reference[0].weight.grad[model[0].local_shards()[0].rows])
+    assert_close(model[0].weight.grad, reference[0].weight.grad[model[0].local_shards()[0].rows])
 
 
 @on_ranks(1, kernels=REAL)
@@ -249,8 +249,8 @@ def test_like_models_share_compiled_code_and_a_dropped_one_is_freed(on):
         model.zero_grad()
         shardemb.reshard(model, "column")
         step_fn(model, ids).backward()
-        assert model.shard.grad[:, 0].tolist() == [0, 1, 1, 0, 0]
-        dropped = weakref.ref(model), weakref.ref(model.shard)
+        assert model.weight.grad[:, 0].tolist() == [0, 1, 1, 0, 0]
+        dropped = weakref.ref(model), weakref.ref(model.weight)
         del model
         gc.collect()
         assert [reference() for reference in dropped] == [None, None]

@@ -115,14 +115,14 @@ def test_another_ranks_optimizer_state_is_refused(on, optimizers):
     (table(ids(on, 0, 7)) * ids(on, 1, 3)[:, None]).sum().backward()
     optimizer.step()
     before, foreign = (
-        optimizer.state[table.shard]["sum"].clone(),
+        optimizer.state[table.weight]["sum"].clone(),
         rank_zeros(optimizer.state_dict()),
     )
     refused = pytest.raises(REFUSAL, match=r"shardemb\.save")
     with refused if on.rank == 1 else contextlib.suppress(*REFUSAL):
         optimizer.load_state_dict(foreign)
     optimizer.load_state_dict(optimizer.state_dict())
-    assert torch.equal(optimizer.state[table.shard]["sum"], before)
+    assert torch.equal(optimizer.state[table.weight]["sum"], before)
 
 
 @on_ranks(2, kernels=CPU)

@@ -36,10 +36,10 @@ def change_of(module, table, unit):
 def test_features_shards_and_results_by_name(on):
     module = collection(on, "row")
     assert list(module.features) == ["user", "seen", "bought", "word"]
-    shards = [module.shard(name) for name in ("user", "item", "word")]
+    shards = [module.weight(name) for name in ("user", "item", "word")]
     assert list(map(id, shards)) == list(map(id, module.parameters()))
     with pytest.raises(KeyError, match="no table 'seen'"):
-        module.shard("seen")
+        module.weight("seen")
     out = module(dict.fromkeys(module.features, ids(on, 7)))
     assert type(out.to_dict()) is dict and list(out.to_dict()) == list(module.features)
     assert first_columns(out) == {"user": [7], "seen": [70], "bought": [70], "word": [700]}
@@ -65,7 +65,7 @@ def test_only_the_named_features_are_read_and_trained(on, ahead):
             assert sorted(out.keys()) == wanted and "seen" not in out
             assert out.values.tolist() == [[0, 0, 20], [6, 6, 70]]
             out.values.sum().backward()
-        assert module.shard("word").grad is None
+        assert module.weight("word").grad is None
         optimizer.step()
         assert change_of(module, "user", 1) == [-2, 0, 0, 0, 0, 0, -2, 0]
         assert change_of(module, "item", 10) == [0, -1, 0, -1, 0, 0, 0, -2]

@@ -20,8 +20,8 @@ def test_hooks_run_only_for_the_tables_that_a_call_reaches(on, mode):
     module = filled(on, {"a": 1.0, "b": 2.0}, 4, 2, "row", grad_reduction="sum")
     batch, seen = {"a": ids(on, 0), "b": ids(on, 3)}, []
     for name in "ab":
-        module.shard(name).register_hook(lambda gradient: gradient * 2)
-        module.shard(name).register_post_accumulate_grad_hook(lambda _, n=name: seen.append(n))
+        module.weight(name).register_hook(lambda gradient: gradient * 2)
+        module.weight(name).register_post_accumulate_grad_hook(lambda _, n=name: seen.append(n))
     losses = [
         (lambda: module(batch, features=["a"]).values.sum(), "a", 4),
         (lambda: module.scores("b", torch.ones(1, 2)).sum(), "b", 16),
@@ -36,7 +36,7 @@ def test_hooks_run_only_for_the_tables_that_a_call_reaches(on, mode):
         assert shardemb.all_gather(own[None]).sum() == total * on.size
         module.zero_grad()
         seen.clear()
-    module.shard("b").requires_grad_(False)
+    module.weight("b").requires_grad_(False)
     module(batch).values.sum().backward()
     assert seen == ["a"]
 
@@ -119,5 +119,5 @@ def test_an_empty_sparse_gradient_can_grow_without_touching_another_tables():
     module = shardemb.EmbeddingCollection(tables)
     for a, b in [([0, 0], [1, 2]), ([5, 7], [1, 3])]:
         module({"a": torch.tensor(a), "b": torch.tensor(b)}).values.sum().backward()
-    assert module.shard("a").grad.to_dense().flatten().tolist() == [0, 0, 0, 0, 0, 1, 0, 1]
-    assert module.shard("b").grad.to_dense().flatten().tolist() == [0, 2, 1, 1, 0, 0, 0, 0]
+    assert module.weight("a").grad.to_dense().flatten().tolist() == [0, 0, 0, 0, 0, 1, 0, 1]
+    assert module.weight("b").grad.to_dense().flatten().tolist() == [0, 2, 1, 1, 0, 0, 0, 0]

@@ -54,15 +54,15 @@ def accumulate(on, rows, micro_batches):
     # Left as allocated, and zeroed: drawing the values would take longer than the test.
     with torch.device("meta"):
         table = shardemb.Embedding(rows, 32)
-    table.to_empty(device=on.device).shard.data.zero_()
+    table.to_empty(device=on.device).weight.data.zero_()
     optimizer = shardemb.optim.SGD(table.parameters(), lr=1.0)
     batches = [torch.randint(rows, (2048,), device=on.device) for _ in range(micro_batches)]
     counts = torch.cat(batches).bincount(minlength=rows)
-    with Bytes(table.shard) as seen:
+    with Bytes(table.weight) as seen:
         while batches:
             table(batches.pop()).sum().backward()
         optimizer.step()
-    assert torch.equal(table.shard[:, 31], -counts.float())
+    assert torch.equal(table.weight[:, 31], -counts.float())
     limit = 3 * counts.count_nonzero() * 128 + 64e6
     assert 2048 * 128 < seen.peak <= limit
     assert on.device.type != "cpu" or max(seen.resident) - seen.resident[0] <= limit
@@ -88,7 +88,7 @@ def test_a_dropped_model_is_freed(on):
         optimizer = kind(table.parameters(), lr=1.0)
         table(ids(on, 1)).sum().backward()
         last(table, optimizer)
-        return weakref.ref(table), StorageWeakRef(table.shard.untyped_storage())
+        return weakref.ref(table), StorageWeakRef(table.weight.untyped_storage())
 
     endings = [
         lambda table, optimizer: None,
@@ -121,7 +121,7 @@ def test_threads_lose_no_gradient(on):
     finally:
         sys.setswitchinterval(interval)
     optimizer.step()
-    assert table.shard[:, 0].tolist() == [0, -1000, 0, 0]
+    assert table.weight[:, 0].tolist() == [0, -1000, 0, 0]
 
 
 @on_ranks(1, kernels=["cpu", "cuda"])
@@ -134,8 +134,8 @@ def test_rounding_noise_does_not_restart_with_the_optimizer(on):
         optimizer.step()
         optimizer.zero_grad()
     # Each value has a standard deviation of 0.02.
-    assert (table.shard.float() - 0.9).abs().max() < 0.1
-    assert table.shard.float().mean().item() == pytest.approx(0.9, abs=0.005)
+    assert (table.weight.float() - 0.9).abs().max() < 0.1
+    assert table.weight.float().mean().item() == pytest.approx(0.9, abs=0.005)
 
 
 @on_ranks(1, kernels=["cpu"])

@@ -167,7 +167,7 @@ def test_the_exchange_never_passes_another_collective(on):
 @on_ranks(2)
 def test_a_backward_can_be_run_again(on):
     model = Model(on)
-    loss, shard = model(*batch_of(on.rank, 0, on.device)), model.tables.shard("a")
+    loss, shard = model(*batch_of(on.rank, 0, on.device)), model.tables.weight("a")
     (first,) = torch.autograd.grad(loss, shard, retain_graph=True)
     loss.backward(retain_graph=True)
     loss.backward()

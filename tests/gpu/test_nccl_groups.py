@@ -37,7 +37,7 @@ def test_a_group_with_both_backends_serves_tables_on_both_devices(on):
     group, ids = dist.new_group(backend="cpu:gloo,cuda:nccl"), torch.tensor([5, on.rank])
     references = nn.ModuleList([nn.Embedding(6, 4), nn.Embedding(6, 4).to(on.device)])
     modules = shardemb.parallelize(copy.deepcopy(references), "column", group=group)
-    sum(module(ids.to(module.shard.device)).sum().cpu() for module in modules).backward()
+    sum(module(ids.to(module.weight.device)).sum().cpu() for module in modules).backward()
     for reference in references:
         rows = reference(torch.tensor([5, 0, 5, 1], device=reference.weight.device))
         (rows.sum() / 2).backward()
@@ -46,7 +46,7 @@ def test_a_group_with_both_backends_serves_tables_on_both_devices(on):
     modules.zero_grad()
     shardemb.reshard(modules, "row")
     for module, reference in zip(modules, references, strict=True):
-        assert module.shard.device == reference.weight.device
+        assert module.weight.device == reference.weight.device
         assert_close(module.full_weight(), reference.weight)
 
 

@@ -37,8 +37,8 @@ def test_shared_frozen_and_repeated_modules_keep_rank_zeros_weights(on, kind):
     calls = []
     model.source.register_forward_hook(lambda *_: calls.append(1))
     assert shardemb.parallelize(model, {"target": "row", "extras.*": "column"}) is model
-    assert model.source.shard is model.target.shard and model.again is model.extras["a"]
-    assert model.source.shard.shape == (10 // on.size, 6) and not model.source.training
+    assert model.source.weight is model.target.weight and model.again is model.extras["a"]
+    assert model.source.weight.shape == (10 // on.size, 6) and not model.source.training
     tables, dense = shardemb.table_parameters(model), shardemb.dense_parameters(model)
     assert [p.requires_grad for p in tables] == [True, True, False] and len(dense) == 2
 
@@ -58,7 +58,7 @@ def test_a_model_on_the_meta_device_is_initialised_shard_by_shard(on):
     with torch.device("meta"):
         model = nn.Sequential(nn.Embedding(300, 8, padding_idx=1), nn.Embedding(300, 8))
     shardemb.parallelize(model, "row", device=on.device)
-    assert model[0].shard.shape == (300 // on.size, 8)
+    assert model[0].weight.shape == (300 // on.size, 8)
     first, second = model[0].full_weight(), model[1].full_weight()
     assert not first[1].any() and abs(first.std() - 1) < 0.1 and abs((first * second).mean()) < 0.1
 

@@ -113,7 +113,7 @@ def test_data_parallel_takes_a_model_that_is_all_tables(on):
     wrapped = shardemb.data_parallel(table)
     with wrapped.no_sync():
         wrapped(torch.arange(4, device=on.device)).sum().backward()
-    assert (table.shard.grad == 1).all()
+    assert (table.weight.grad == 1).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
@@ -131,7 +131,7 @@ def test_autocast_acts_as_on_torchs_modules(on, dtype):
         assert_close(actual, expected)
     sum(out.sum() for out in (*ours, *theirs)).backward()
     columns = model.items.local_shards()[0].columns
-    assert_close(model.items.shard.grad, reference.items.weight.grad[:, columns], torch.bfloat16)
+    assert_close(model.items.weight.grad, reference.items.weight.grad[:, columns], torch.bfloat16)
 
 
 @pytest.mark.parametrize("compact", [True, False], ids=["compact", "dense"])

@@ -26,7 +26,7 @@ def keyed(on, sharding="row", dim=4, **options):
 
 
 def train(tables, optimizer, keys):
-    tables({"t": torch.as_tensor(keys).to(tables.shard("t").device)})["t"].sum().backward()
+    tables({"t": torch.as_tensor(keys).to(tables.weight("t").device)})["t"].sum().backward()
     optimizer.step()
     optimizer.zero_grad()
 
@@ -300,13 +300,13 @@ def test_what_is_not_supported_is_refused_by_name(on):
         (TypeError, "no matrix", lambda: tables.full_weight("t")),
         (TypeError, "no matrix", lambda: tables.weight("t")),
         (TypeError, "no matrix", lambda: tables.topk("t", torch.ones(4), 1)),
-        (TypeError, "no matrix", lambda: nn.init.normal_(tables.shard("t"))),
+        (TypeError, "no matrix", lambda: nn.init.normal_(tables.weight("t"))),
         (TypeError, "no matrix", lambda: nn.utils.parameters_to_vector(tables.parameters())),
         (TypeError, "can't be averaged", lambda: averaged.update_parameters(tables)),
         (
             RuntimeError,
             "autograd.grad",
-            lambda: torch.autograd.grad(tables({"t": ids})["t"].sum(), tables.shard("t")),
+            lambda: torch.autograd.grad(tables({"t": ids})["t"].sum(), tables.weight("t")),
         ),
         (ValueError, "idle_steps, keep or both", lambda: tables.evict("t")),
         (

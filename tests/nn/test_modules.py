@@ -50,7 +50,7 @@ def random_arguments(rng, module):
 
 def local_part(module, whole):
     parts = [whole[s.rows][:, s.columns].flatten() for s in module.local_shards()]
-    return torch.cat([whole.new_empty(0), *parts]).view(module.shard.shape)
+    return torch.cat([whole.new_empty(0), *parts]).view(module.weight.shape)
 
 
 def converted(rng, on, unsharded):
@@ -89,8 +89,8 @@ def test_every_option_equals_torch(on):
         (sum(map(loss_of, expected)) / on.size).backward()
         assert out.dtype == dtype, seed
         assert_close(out, expected[on.rank])
-        assert module.shard.grad.is_sparse == sparse, seed
-        assert_close(module.shard.grad, local_part(module, unsharded.weight.grad))
+        assert module.weight.grad.is_sparse == sparse, seed
+        assert_close(module.weight.grad, local_part(module, unsharded.weight.grad))
 
 
 @on_ranks(1, 2, 3)
@@ -170,7 +170,7 @@ def test_initial_values_follow_the_seed_and_not_the_layout(on):
 def test_a_module_can_be_copied_pickled_cast_and_materialised(on):
     table = shardemb.Embedding(6, 4, sharding="column", seed=1, device=on.device)
     ids = torch.tensor([5, 0], device=on.device)
-    expected, parameter = table(ids).detach(), table.shard
+    expected, parameter = table(ids).detach(), table.weight
     torch.save(table, file := io.BytesIO())
     file.seek(0)
     for twin in (copy.deepcopy(table), torch.load(file, weights_only=False)):
@@ -179,7 +179,7 @@ def test_a_module_can_be_copied_pickled_cast_and_materialised(on):
         optimizer.step()
         assert_close(twin(ids), expected - 1)
     assert torch.equal(table(ids), expected)
-    assert table.double()(ids).dtype == torch.float64 and table.shard is parameter
+    assert table.double()(ids).dtype == torch.float64 and table.weight is parameter
     with torch.inference_mode():
         assert_close(table(ids), expected, torch.float32)
     table(ids).sum().backward()
@@ -198,18 +198,18 @@ def test_gradients_go_where_autograd_is_told(on):
     ids = torch.tensor([[0, 3]], device=on.device)
     gains = torch.ones(1, 2, device=on.device, requires_grad=True)
     seen = []
-    hook = bag.shard.register_hook(seen.append)
-    (gradient,) = torch.autograd.grad(bag(ids, None, gains).sum(), [bag.shard])
-    assert bag.shard.grad is None and gradient.sum() == 4 / on.size and len(seen) == 1
+    hook = bag.weight.register_hook(seen.append)
+    (gradient,) = torch.autograd.grad(bag(ids, None, gains).sum(), [bag.weight])
+    assert bag.weight.grad is None and gradient.sum() == 4 / on.size and len(seen) == 1
     hook.remove()
     optimizer = shardemb.optim.SGD(bag.parameters(), lr=1.0)
     torch.autograd.grad(bag(ids, None, gains).sum(), [gains])
     bag(ids, None, gains).sum().backward(inputs=[gains])
-    assert bag.shard.grad is None
-    before = bag.shard.detach().clone()
-    bag(ids, None, gains).sum().backward(inputs=[bag.shard])
+    assert bag.weight.grad is None
+    before = bag.weight.detach().clone()
+    bag(ids, None, gains).sum().backward(inputs=[bag.weight])
     optimizer.step()
-    assert_close(bag.shard, before - gradient)
+    assert_close(bag.weight, before - gradient)
     with pytest.raises(RuntimeError, match="create_graph"):
         torch.autograd.grad(bag(ids, None, gains).sum(), [gains], create_graph=True)
 
@@ -220,7 +220,7 @@ def test_one_ranks_weights_get_their_gradient_from_a_frozen_table(on):
     bag = shardemb.EmbeddingBag.from_pretrained(values, mode="sum", sharding="column")
     gains = torch.ones(1, 2, device=on.device, requires_grad=True) if on.rank == 0 else None
     bag(torch.tensor([[0, 3]], device=on.device), None, gains).sum().backward()
-    assert bag.shard.grad is None and (gains is None or gains.grad.tolist() == [[1, 13]])
+    assert bag.weight.grad is None and (gains is None or gains.grad.tolist() == [[1, 13]])
 
 
 def test_the_weight_and_the_options_cannot_be_replaced():

@@ -72,7 +72,7 @@ def test_ties_survive_copies_checkpoints_casts_and_resharding(on, fuse, tmp_path
     shardemb.reshard(model, "table", [optimizer])
     for other in (model, *copies):
         assert other.head.weight is other.words.weight and isinstance(other.words, Vocabulary)
-        assert next(other.head.parameters()) is other.words.shard
+        assert next(other.head.parameters()) is other.words.weight
         train_both(on, copy.deepcopy(plain).double(), other.double(), steps=1)
 
 
@@ -114,7 +114,7 @@ class Stray(nn.Module):
 @on_ranks(1, 2, kernels=["cpu"])
 def test_other_references_follow_the_table(on):
     plain, model = twins(on, Stray)
-    assert model.table.shard.no_decay and model.table.weight.no_decay
+    assert model.table.weight.no_decay and model.table.weight.no_decay
     train_both(on, plain, model, lambda model: model.optimizer, steps=3)
     ids = ids_for(on, 0, 0)
     torch.testing.assert_close(shardemb.unshard(model)(ids), plain(ids))
@@ -138,7 +138,7 @@ def test_a_model_on_the_meta_device_is_initialised_by_its_own_code(on):
     assert not whole[0].any() and 0.05 < whole.std() < 0.15
     model.to_empty(device=on.device)
     model.apply(lambda m: isinstance(m, nn.Embedding) and nn.init.constant_(m.weight, 2))
-    assert model.head.weight.mean() == 2 and next(model.head.parameters()) is model.words.shard
+    assert model.head.weight.mean() == 2 and next(model.head.parameters()) is model.words.weight
 
 
 @on_ranks(2)

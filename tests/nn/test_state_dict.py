@@ -59,7 +59,7 @@ def test_other_rectangles_are_refused_and_nothing_changes(on, strict):
         with pytest.raises(ValueError, match=message):
             model.load_state_dict(state, strict=strict)
         assert_same(model, before)
-    assert "1.1.shard" in model.load_state_dict({}, strict=False).missing_keys
+    assert "1.1.weight" in model.load_state_dict({}, strict=False).missing_keys
 
 
 @on_ranks(2, kernels=CPU)

@@ -50,7 +50,7 @@ def test_torchs_scaler_skips_a_step_on_all_ranks(on):
     plain, model = twins(on, Model)
     optimizer, scaler = sgd(model), torch.amp.GradScaler(on.device.type, 4.0)
     scaler.scale(shardemb.data_parallel(model)(ids_for(on, on.rank, 0))).backward()
-    model.table.shard.grad[0, 0] = torch.inf if on.rank else 0
+    model.table.weight.grad[0, 0] = torch.inf if on.rank else 0
     scaler.step(optimizer)
     scaler.update()
     assert scaler.get_scale() == 2
@@ -130,7 +130,7 @@ def test_initialisers_on_the_parameters(on):
             shardemb.data_parallel(models[1])
             assert_same(*models)
     with pytest.raises(RuntimeError, match=r"\.weight"):
-        nn.init.orthogonal_(models[1].table.shard)
+        nn.init.orthogonal_(models[1].table.weight)
 
 
 @on_ranks(2)
@@ -175,7 +175,7 @@ def test_torchs_checkpoints_keep_each_ranks_moments(on, tmp_path):
     state = {"optimizer": dcp_state.get_optimizer_state_dict(model, fresh := adam(model))}
     dcp.load(state, checkpoint_id=tmp_path)
     dcp_state.set_optimizer_state_dict(model, fresh, state["optimizer"])
-    shard = model.table.shard
+    shard = model.table.weight
     torch.testing.assert_close(fresh.state[shard], trained.state[shard], rtol=0, atol=0)
     whole = dcp_state.StateDictOptions(full_state_dict=True)
     with pytest.raises(RuntimeError, match="shardemb.save"):

@@ -216,7 +216,7 @@ def test_questions_are_answered_on_one_rank_alone(on):
         assert f"{weight}" == "<sharded weight of table 't': [12, 6], torch.float32>"
         assert torch.zeros_like(weight).shape == (12, 6) and not weight.data.requires_grad
     weight.requires_grad, weight.no_decay = False, True
-    assert not tables.shard("t").requires_grad and tables.shard("t").no_decay
+    assert not tables.weight("t").requires_grad and tables.weight("t").no_decay
     assert tables.double().weight("t") is weight and weight.dtype == torch.float64
 
 
@@ -245,8 +245,8 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(on):
         (ValueError, "read-only", lambda: w.data.numpy().fill(0)),
         (RuntimeError, "another dtype", lambda: w.data.view(torch.int32).unfold(0, 2, 2).zero_()),
         (RuntimeError, "clone", lambda: nn.Parameter(w.data)),
-        (RuntimeError, r"\.shard", lambda: w.register_hook(print)),
-        (RuntimeError, r"\.shard", lambda: torch.autograd.grad(table(ids).sum(), w)),
+        (RuntimeError, r"\.weight", lambda: w.register_hook(print)),
+        (RuntimeError, r"\.weight", lambda: torch.autograd.grad(table(ids).sum(), w)),
         (AttributeError, "copy_", lambda: setattr(table, "weight", nn.Parameter(w.clone()))),
         (IndexError, "out of range", lambda: w[ids + 11]),
     ]:
@@ -287,7 +287,7 @@ def test_compiled_code_keeps_its_options_for_a_table_that_others_have_read():
     tables[1].weight[[1]]
     for table in tables:
         torch.compile(rows, backend="aot_eager")(table).sum().backward()
-        assert not table.shard.grad.any()
+        assert not table.weight.grad.any()
 
 
 @on_ranks(2, kernels=["cpu"])

@@ -77,7 +77,7 @@ def test_it_looks_like_one_optimizer():
     assert [group["params"] for group in state["param_groups"]] == [[0], [1, 2]]
     twin, other = pickle.loads(pickle.dumps((model, Combined(optimizer))))
     torch.testing.assert_close(other.state_dict()["state"], state["state"])
-    assert other.param_groups[0]["params"][0] is twin.table.shard
+    assert other.param_groups[0]["params"][0] is twin.table.weight
 
 
 def test_refusals():

@@ -40,7 +40,7 @@ def test_zero_grad_discards_what_is_pending(whose, set_to_none):
     optimizer.step()
     table(torch.tensor([2])).sum().backward()
     optimizer.step()
-    assert table.shard[:, 0].tolist() == [0, 0, -1, 0]
+    assert table.weight[:, 0].tolist() == [0, 0, -1, 0]
 
 
 def test_the_callers_buffers_may_be_reused_before_the_step():
@@ -52,7 +52,7 @@ def test_the_callers_buffers_may_be_reused_before_the_step():
         for buffer in (ids, gains, gradient):
             buffer += 1
     optimizer.step()
-    assert bag.shard.flatten().tolist() == [0, -1, -4, -9]
+    assert bag.weight.flatten().tolist() == [0, -1, -4, -9]
 
 
 @pytest.mark.parametrize("through", ["torch", "a view", "numpy"])
@@ -67,7 +67,7 @@ def test_a_large_gradient_may_be_overwritten_before_the_step(through):
         table(torch.full((1024,), row)).backward(gradient)
         alias += 1
     optimizer.step()
-    assert table.shard[:, 0].tolist() == [-1024, -2048, -3072] and (gradient == 4).all()
+    assert table.weight[:, 0].tolist() == [-1024, -2048, -3072] and (gradient == 4).all()
 
 
 def test_torch_code_that_would_read_a_compact_gradient_raises_and_names_ours():
@@ -85,7 +85,7 @@ def test_torch_code_that_would_read_a_compact_gradient_raises_and_names_ours():
     ):
         with pytest.raises(RuntimeError, match="shardemb.clip_grad_norm_ and shardemb.GradScaler"):
             reader()
-    assert not table.shard.any()
+    assert not table.weight.any()
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -151,7 +151,7 @@ def test_half_tables_keep_float_state_and_lose_no_small_step(on, dtype):
     results = []
     for sharding in ("column", "row"):
         table = shardemb.Embedding(64, 32, dtype=dtype, sharding=sharding, seed=3, device=on.device)
-        table.shard.data.fill_(1)
+        table.weight.data.fill_(1)
         optimizer = shardemb.optim.SparseAdam(table.parameters(), lr=1e-4)
         for _ in range(20):
             table(torch.arange(64, device=on.device)).sum().backward()
@@ -162,7 +162,7 @@ def test_half_tables_keep_float_state_and_lose_no_small_step(on, dtype):
     saved = copy.deepcopy(optimizer.state_dict())
     again = shardemb.optim.SparseAdam(table.parameters(), lr=5.0)
     again.load_state_dict(saved)
-    assert again.state[table.shard]["exp_avg_sq"].dtype == torch.float32
+    assert again.state[table.weight]["exp_avg_sq"].dtype == torch.float32
     torch.testing.assert_close(again.state_dict(), optimizer.state_dict(), rtol=0, atol=0)
 
 
@@ -202,7 +202,7 @@ def test_a_step_allocates_nothing_the_size_of_a_table(on, sharding):
     for name in OURS:
         table = shardemb.EmbeddingBag(200_000, 8, max_norm=9.0, sharding=sharding, device=on.device)
         optimizer = OPTIMIZERS[name][0](table.parameters(), lr=0.1)
-        with LargestTensor([table.shard, *optimizer.state[table.shard].values()]) as largest:
+        with LargestTensor([table.weight, *optimizer.state[table.weight].values()]) as largest:
             table(torch.randint(200_000, (16, 3), device=on.device)).sum().backward()
             shardemb.clip_grad_norm_(table.parameters(), 1.0)
             optimizer.step()
@@ -292,8 +292,8 @@ def test_a_gradient_that_the_caller_kept_outlives_zero_grad():
     kept = []
     for row in (1, 2):
         table(torch.tensor([row])).sum().backward()
-        kept.append(table.shard.grad)
+        kept.append(table.weight.grad)
         optimizer.zero_grad()
-    table.shard.grad = kept[0]
+    table.weight.grad = kept[0]
     optimizer.step()
     assert table.full_weight()[:, 0].tolist() == [0, -1, 0, 0]

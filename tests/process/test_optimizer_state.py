@@ -31,10 +31,10 @@ def step(table, optimizer):
 @on_ranks(2, kernels=["cpu"])
 def test_another_ranks_state_is_refused_and_ones_own_resumes(on, name):
     table, optimizer, states = trained(KINDS[name], "row")
-    before, twin = copy.deepcopy(optimizer.state[table.shard]), copy.deepcopy(table)
+    before, twin = copy.deepcopy(optimizer.state[table.weight]), copy.deepcopy(table)
     with pytest.raises(ValueError, match=r"shardemb\.save"):
         optimizer.load_state_dict(states[1 - on.rank])
-    torch.testing.assert_close(optimizer.state[table.shard], before)
+    torch.testing.assert_close(optimizer.state[table.weight], before)
 
     # No hook reaches one of torch's optimizers before its first step.
     fresh = KINDS[name](twin.parameters(), lr=0.1)
@@ -44,7 +44,7 @@ def test_another_ranks_state_is_refused_and_ones_own_resumes(on, name):
     fresh.load_state_dict(states[on.rank])
     step(twin, fresh)
     step(table, optimizer)
-    assert torch.equal(twin.shard, table.shard)
+    assert torch.equal(twin.weight, table.weight)
     assert fresh.param_groups[0].keys() >= optimizer.defaults.keys()
     assert not any("shardemb" in key for key in fresh.param_groups[0])
 

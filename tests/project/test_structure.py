@@ -16,6 +16,7 @@ LAYERS = [
     "planner",
     "runtime",
     "uneven",
+    "tensor",
     "engine",
     "retrieval",
     "nn",

@@ -261,7 +261,7 @@ def test_a_frozen_table_still_gives_one_ranks_queries_their_gradient(on):
     table.cross_entropy(ours, target).backward()
     if on.rank == 1:
         plain_loss(plain.weight, theirs, target, None).backward()
-    torch.testing.assert_close([ours.grad, table.shard.grad], [theirs.grad, None])
+    torch.testing.assert_close([ours.grad, table.weight.grad], [theirs.grad, None])
 
 
 @on_ranks(2)
@@ -293,7 +293,7 @@ def test_one_ranks_bad_arguments_raise_on_all_and_change_nothing(on):
     for other in (lambda: table(ids), lambda: table.rank(query, ids)):
         with pytest.raises(ValueError, match="topk of 'embedding'"):
             other() if on.rank else table.topk(query, 1)
-    assert table.shard.grad is None and table.rank(query, ids).shape == (2,)
+    assert table.weight.grad is None and table.rank(query, ids).shape == (2,)
     assert_same(plain, table)
 
 
@@ -340,4 +340,4 @@ def test_the_tables_gradient_is_never_copied():
 
     with mock.patch.object(softmax.CrossEntropyCall, "_new_table_gradient", noted):
         table.cross_entropy(table(ids), ids).backward()
-    assert made == [table.shard.grad.data_ptr()]
+    assert made == [table.weight.grad.data_ptr()]

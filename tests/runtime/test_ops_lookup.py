@@ -46,7 +46,7 @@ def test_gradients_that_are_unaligned_or_strided(device, rows, dtype):
     for given in (unaligned(gradient), gradient.T.contiguous().T):
         module.zero_grad()
         module(ids).backward(given)
-        assert torch.equal(module.shard.grad.view(9, 16)[ids], gradient)
+        assert torch.equal(module.weight.grad.view(9, 16)[ids], gradient)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(0, 4), (4, 0)])
@@ -59,7 +59,7 @@ def test_empty_tables_beside_others(device, rows, width):
     values.sum().backward()
     assert not values[:, :width].any()
     assert_close(values[:, width:], whole(module, "other")[[1, 3]])
-    assert module.shard("other").grad.view(5, 3).sum(1).tolist() == [0, 3, 0, 3, 0]
+    assert module.weight("other").grad.view(5, 3).sum(1).tolist() == [0, 3, 0, 3, 0]
 
 
 @pytest.mark.parametrize("rows", [[2], [1, 1]], ids=["whole", "cut"])

@@ -18,7 +18,7 @@ def test_a_sparse_gradient_has_each_touched_row_once_and_in_order(device):
         case = Case(seed, device, cuts=(1, 1), sparse=True)
         case.check()
         for name, touched in case.touched.items():
-            rows = case.module.shard(name).grad._indices()[0]
+            rows = case.module.weight(name).grad._indices()[0]
             assert rows.tolist() == touched.nonzero()[:, 0].tolist()
 
 
@@ -36,7 +36,7 @@ def test_a_row_hot_enough_for_three_levels_of_partial_sums(device):
     gradient = (torch.arange(len(ids)) % 7).float()[:, None]
     module = Embedding(4, 1, device=device)
     module(ids.to(device)).backward(gradient.to(device))
-    assert torch.equal(module.shard.grad.cpu(), torch.zeros(4, 1).index_add_(0, ids, gradient))
+    assert torch.equal(module.weight.grad.cpu(), torch.zeros(4, 1).index_add_(0, ids, gradient))
 
 
 def test_results_repeat_bit_for_bit_on_any_number_of_threads(device):
@@ -47,7 +47,7 @@ def test_results_repeat_bit_for_bit_on_any_number_of_threads(device):
         case = Case(5, device, rows=9, width=20, cuts=(2, 1), pooling="sum", **ONE_TABLE)
         lookups = case.look_up(bags=bags, longest=4, hot=0.5, weighted=True)
         case.backward(lookups)
-        return lookups[0][1], case.module.shard("t0").grad, case.learned[0][0].grad
+        return lookups[0][1], case.module.weight("t0").grad, case.learned[0][0].grad
 
     before = torch.get_num_threads()
     try:
@@ -65,7 +65,9 @@ def test_a_narrow_table_among_the_columns_of_a_wide_gradient(device):
     batch = {"narrow": ids.to(device), "wide": ids.to(device) % 2}
     module(batch).values.backward(gradient.to(device))
     terms = gradient[:, :4].repeat_interleave(3, 0)
-    assert_close(module.shard("narrow").grad, torch.zeros(30, 4).index_add_(0, ids.view(-1), terms))
+    assert_close(
+        module.weight("narrow").grad, torch.zeros(30, 4).index_add_(0, ids.view(-1), terms)
+    )
 
 
 @pytest.mark.parametrize("power", [1.0, 2.0, 3.5, math.inf])
@@ -106,7 +108,7 @@ def apply_rule(kind, w, g, first=None, second=None):
 def values_and_state(module, optimizer, name):
     """As float64 matrices of the table's shape."""
     found = [whole(module, name)]
-    for key, state in optimizer.state[module.shard(name)].items():
+    for key, state in optimizer.state[module.weight(name)].items():
         if key == "rowwise_sum":
             cells = module.local_shards(name)
             widths = torch.tensor([len(cell.columns) for cell in cells for _ in cell.rows])
@@ -160,7 +162,7 @@ def test_hot_rows_with_gradients_of_two_dtypes(device, dtype):
     module(torch.tensor([0] * 100 + [1] * 3, device=device)).sum().backward()
     module.full_weight().sum().backward()
     optimizer.step()
-    assert module.shard.tolist() == [[-101] * 8, [-4] * 8]
+    assert module.weight.tolist() == [[-101] * 8, [-4] * 8]
 
 
 def test_param_groups_share_one_sort_and_cleared_tables_are_left_out(device):
@@ -186,13 +188,13 @@ def test_param_groups_share_one_sort_and_cleared_tables_are_left_out(device):
 def test_a_flag_on_the_device_stops_the_update(device, skip):
     """On a GPU, a static or prefetched batch with a fault sets it."""
     module = Embedding(3, 4, device=device)
-    optimizer, before = optim.Adagrad(module.parameters()), module.shard.clone()
+    optimizer, before = optim.Adagrad(module.parameters()), module.weight.clone()
     module(torch.arange(3, device=device)).sum().backward()
     flag = {"skip": torch.tensor([skip], device=device)}
     with Intercepted(lambda name, arguments: run_op(name, arguments | flag)):
         optimizer.step()
-    state = optimizer.state[module.shard]
-    assert torch.equal(module.shard, before) == bool(skip)
+    state = optimizer.state[module.weight]
+    assert torch.equal(module.weight, before) == bool(skip)
     assert (state["step"].item(), state["sum"].unique().tolist()) == (1 - skip, [1 - skip])
 
 
@@ -201,7 +203,7 @@ def stochastic_steps(device, dtype, start, change, layout):
     module = Embedding(200, 50, dtype=dtype, device=device, sharding=layout, seed=8)
     optimizer = optim.SGD(module.parameters(), lr=abs(change))
     for _ in range(2):
-        module.shard.detach().fill_(start)
+        module.weight.detach().fill_(start)
         (module(torch.arange(200, device=device)) * -math.copysign(1, change)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()

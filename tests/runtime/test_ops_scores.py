@@ -26,7 +26,7 @@ def test_softmax_of_long_lines(device, dtype):
         loss = table.cross_entropy(query, target.to(device), label_smoothing=0.25)
         torch.autograd.backward([loss, expected])
         error = max(1e-12, (64 if dtype.itemsize > 2 else 4) * torch.finfo(dtype).eps)
-        found = [loss.cpu().double(), table.shard.grad.cpu().double()[:, 0]]
+        found = [loss.cpu().double(), table.weight.grad.cpu().double()[:, 0]]
         torch.testing.assert_close(found, [expected, weight.grad], rtol=error, atol=error / 16)
 
 

@@ -118,5 +118,5 @@ def test_thousands_of_features_and_of_shards(device):
         sum(part.square().sum() for part in side).backward()
     for table, weight, actual, expected in zip(tables, weights, ours, theirs, strict=True):
         assert_close(actual, expected)
-        gradient = whole(module, table.name, module.shard(table.name).grad)
+        gradient = whole(module, table.name, module.weight(table.name).grad)
         assert_close(gradient, weight.grad, torch.float32)

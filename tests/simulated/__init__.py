@@ -15,8 +15,10 @@ import torch
 from torch.utils import checkpoint
 
 from shardemb.engine import engine
+from shardemb.engine.compact import CompactGradient
 from shardemb.engine.fusion import FusedLookup
 from shardemb.runtime import deferred
+from shardemb.tensor.sharded import Sharded
 from simulated import autograd, graphs, memory, runtime, scripts
 from simulated.kernels import Kernels
 from simulated.nccl import Network
@@ -132,7 +134,7 @@ def _torch_patches(tensors):
         return anchor
 
     def with_devices(function):
-        # So is an op on a fused lookup's result.
+        # So is an op on a sharded tensor, or on a fused lookup's result.
         def call(*args):
             is_on = tensors in torch.overrides._get_current_function_mode_stack()
             with contextlib.nullcontext() if is_on else tensors:
@@ -193,6 +195,10 @@ def _torch_patches(tensors):
         (torch.accelerator, "current_stream", lambda device=None: timeline.current_stream(device)),
         (engine, "new_anchor", new_anchor),
         (FusedLookup, "send", with_devices(FusedLookup.send)),
+        *(
+            (kind, "__torch_dispatch__", with_devices(kind.__torch_dispatch__))
+            for kind in (Sharded, CompactGradient)
+        ),
         (deferred, "_derive", with_devices(deferred._derive)),
         (torch.Tensor, "_make_wrapper_subclass", staticmethod(wrapper_subclass)),
         (torch.Tensor, "record_stream", record_stream),

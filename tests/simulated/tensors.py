@@ -4,8 +4,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
-from shardemb.engine.parameter import ShardParameter, ShardTensor
-from shardemb.nn.weight import TableTensor
+from shardemb.tensor.sharded import Sharded
 from simulated import memory
 from simulated.kernels import Placement, tensors_in
 from simulated.memory import CPU, device_of
@@ -57,7 +56,7 @@ class Tensors(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         for kind in types if torch._C._is_torch_function_enabled() else ():
             # A mode is off while it handles a call, and these classes go on to ask for devices.
-            if issubclass(kind, (TableTensor, ShardParameter, ShardTensor)):
+            if issubclass(kind, Sharded):
                 with self:
                     return kind.__torch_function__(function, types, args, kwargs)
         if name == "__get__":

@@ -187,10 +187,10 @@ def test_a_warm_start_keeps_the_state_of_a_table_in_another_param_group(tmp_path
         shardemb.optim.Adagrad([{"params": table.parameters()} for table in order])
         for order in (tables, tables[::-1])
     )
-    old.state[tables[0].shard]["sum"].fill_(3)
+    old.state[tables[0].weight]["sum"].fill_(3)
     shardemb.save(tmp_path, tables, old)
     shardemb.load(tmp_path, tables, new, strict=False)
-    assert [new.state[table.shard]["sum"].max().item() for table in tables] == [3, 0]
+    assert [new.state[table.weight]["sum"].max().item() for table in tables] == [3, 0]
 
 
 @on_ranks(2, kernels=["cpu"])

@@ -71,13 +71,13 @@ def test_a_full_state_dict_is_not_loaded_into_meta_tensors():
 def test_a_loaded_optimizer_follows_a_reshard_that_was_not_given_it(on, tmp_path):
     model = shardemb.Embedding(2, 1, sharding="row")
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-    optimizer.state[model.shard]["momentum_buffer"] = torch.full((1, 1), float(on.rank))
+    optimizer.state[model.weight]["momentum_buffer"] = torch.full((1, 1), float(on.rank))
     shardemb.save(tmp_path, model, [optimizer])
     with pytest.raises(ValueError, match="ranks differ in the path"):
         shardemb.load(tmp_path / "absent" if on.rank else tmp_path, model)
     shardemb.load(tmp_path, model, [optimizer])
     shardemb.reshard(model, shardemb.Grid([1, 1], [1], [[1], [0]]))
-    assert optimizer.state[model.shard]["momentum_buffer"] == 1 - on.rank
+    assert optimizer.state[model.weight]["momentum_buffer"] == 1 - on.rank
 
 
 @on_ranks(1, 2, kernels=["cpu"])

@@ -1,83 +1,233 @@
-"""What release 0.1.0 wrote still loads, and trains on as the unsharded model does."""
+"""What earlier releases wrote still loads, and trains on as the unsharded model does."""
 
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
+import pytest
 import released
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
+from released import ALL_STEPS, CASES, CASES_OF, RECORDED_STEPS
 from support import ROOT
+from torch.distributed.checkpoint import state_dict as dcp_state
 from workers import on_ranks
 
 import shardemb
+from shardemb import Grid
 
-SAMPLES = ROOT / "tests/data/release_0.1.0"
+
+def load_pickle(path):
+    return torch.load(path, weights_only=False)
+
+
+def load_state_dicts(model, state, optimizers, states):
+    """Each state is a state dict, or the folder that `dcp.save` made of one."""
+    if isinstance(state, Path):
+        # `dcp.load` fills tensors in place, and those of a new keyed table are empty.
+        index = dcp.FileSystemReader(state).read_metadata().state_dict_metadata
+        own = {key: value.new_empty(index[key].size) for key, value in model.state_dict().items()}
+        dcp.load(own, checkpoint_id=state)
+        state = own
+    model.load_state_dict(state)
+    for optimizer, saved in zip(optimizers, states, strict=True):
+        if isinstance(saved, Path):
+            own = dcp_state.get_optimizer_state_dict(model, optimizer)
+            dcp.load(own, checkpoint_id=saved)
+            dcp_state.set_optimizer_state_dict(model, optimizer, own)
+        else:
+            optimizer.load_state_dict(saved)
+
+
+FORMAT = {version: released.DATA / f"format_{version}" for version in CASES_OF}
+both_formats = pytest.mark.parametrize("version", FORMAT)
+
+
+def assert_state(case, state, steps):
+    # Float32's tolerances, since those of bfloat16 would hide another stochastic rounding.
+    expected, options = released.expected_state(case, steps), {"rtol": 1.3e-6, "atol": 1e-5}
+    torch.testing.assert_close(state, expected, **options, msg=lambda text: f"{case}: {text}")
 
 
 def assert_trains_on(case, model, optimizers):
-    reference, last = released.unsharded(case), released.RECORDED_STEPS + 2
-    released.train(*reference, range(last))
-    released.train(model, optimizers, range(released.RECORDED_STEPS, last))
-    torch.testing.assert_close(shardemb.full_state_dict(model), reference[0].state_dict())
+    assert_state(case, shardemb.full_state_dict(model), RECORDED_STEPS)
+    released.train(case, model, optimizers, range(RECORDED_STEPS, ALL_STEPS))
+    assert_state(case, shardemb.full_state_dict(model), ALL_STEPS)
+
+
+def another_layout(case):
+    return "row" if CASES[case].layout == "column" else "column"
+
+
+def test_the_keyed_samples_have_keys_that_wait_and_are_stored_later():
+    saved, last = (released.expected_state("keyed_row", n) for n in (RECORDED_STEPS, ALL_STEPS))
+    assert saved["user.keys"].tolist() == [-7, 0, 2**63 - 1]
+    assert saved["user.waiting_keys"].tolist() == [-(2**63), 5, 11, 2**40]
+    assert last["user.keys"].tolist() == [-(2**63), -7, 0, 5, 11, 13, 2**63 - 1]
+    assert last["user.waiting_keys"].tolist() == [17, 19, 2**40]
 
 
 @on_ranks(1, 2, kernels=["cpu"])
-def test_pickled_modules_and_optimizers(on):
-    runs = torch.load(SAMPLES / f"modules_{on.rank}_of_{on.size}.pt", weights_only=False)
-    assert runs.keys() == released.CASES.keys()
+@both_formats
+def test_pickled_modules_and_optimizers(on, version):
+    runs = load_pickle(FORMAT[version] / f"modules_{on.rank}_of_{on.size}.pt")
+    assert list(runs) == CASES_OF[version]
     for case, (model, optimizers) in runs.items():
         assert list(model.state_dict()) == list(released.sharded(case, on.size)[0].state_dict())
         assert_trains_on(case, model, optimizers)
-        shardemb.reshard(model, "column", optimizers)
+        shardemb.reshard(model, another_layout(case), optimizers)
+        assert_state(case, shardemb.full_state_dict(model), ALL_STEPS)
+    if version == 2:
+        assert isinstance(runs["subclass"][0], released.ScaledEmbedding)
+        assert runs["fused"][0].weights[0] is runs["fused"][0][0].weight
+
+
+def assert_wrapper_trains_on(on, name):
+    model, optimizers = load_pickle(FORMAT[2] / f"wrapped_{name}_{on.rank}_of_{on.size}.pt")
+    assert isinstance(model, torch.nn.parallel.DistributedDataParallel) == (on.size > 1)
+    assert_trains_on(released.WRAPPED[name][0], model, optimizers)
 
 
 @on_ranks(1, 2, kernels=["cpu"])
-def test_state_dicts(on):
-    states = torch.load(SAMPLES / f"state_dicts_{on.rank}_of_{on.size}.pt", weights_only=True)
-    for case in released.CASES:
+def test_pickled_data_parallel_wrappers(on):
+    for name in released.WRAPPED:
+        if (name, on.size) != ("collection", 2):
+            assert_wrapper_trains_on(on, name)
+
+
+@on_ranks(2, kernels=["cpu"])
+@pytest.mark.xfail(strict=True, reason="nothing stands for the removed class `_Overlapping`")
+def test_a_pickled_data_parallel_wrapper_of_a_collection(on):
+    assert_wrapper_trains_on(on, "collection")
+
+
+@on_ranks(1, 2, kernels=["cpu"])
+@both_formats
+def test_state_dicts(on, version):
+    saved = torch.load(FORMAT[version] / f"state_dicts_{on.rank}_of_{on.size}.pt")
+    assert list(saved) == CASES_OF[version]
+    for case, (state, *states) in saved.items():
         model, optimizers = released.sharded(case, on.size)
-        for part, state in zip((model, *optimizers), states[case], strict=True):
-            part.load_state_dict(state)
+        load_state_dicts(model, state, optimizers, states)
         assert_trains_on(case, model, optimizers)
 
 
 @on_ranks(2, kernels=["cpu"])
 def test_state_dicts_in_the_layout_that_the_released_planner_chose(on):
-    states = torch.load(SAMPLES / f"planned_{on.rank}_of_2.pt", weights_only=True)
+    state, *states = torch.load(FORMAT[1] / f"planned_{on.rank}_of_2.pt")
     resumed, unbroken = released.planned(), released.planned()
-    assert resumed[0].state_dict().keys() != states[0].keys()
-    for part, state in zip(resumed, states, strict=True):
-        part.load_state_dict(state)
-    released.train_planned(*resumed, range(released.RECORDED_STEPS, 4))
-    released.train_planned(*unbroken, range(4))
+    assert resumed[0].state_dict().keys() != state.keys()
+    load_state_dicts(resumed[0], state, resumed[1:], states)
+    released.train_planned(*resumed, range(RECORDED_STEPS, ALL_STEPS))
+    released.train_planned(*unbroken, range(ALL_STEPS))
     torch.testing.assert_close(*(shardemb.full_state_dict(run[0]) for run in (resumed, unbroken)))
 
 
 @on_ranks(1, 2, kernels=["cpu"])
-def test_checkpoints(on):
-    for case in released.CASES:
-        model, optimizers = released.sharded(case, on.size, "column")
-        assert shardemb.load(SAMPLES / f"checkpoint_{case}", model, optimizers) == {"case": case}
+def test_folders_of_dcp_save(on):
+    for case in released.DCP_FOLDERS[on.size]:
+        model, optimizers = released.sharded(case, on.size)
+        folder = FORMAT[2] / f"dcp_{case}_of_{on.size}"
+        states = [folder / "optimizer"]
+        if case == "keyed_row":
+            # The release kept only one rank's optimizer state for a keyed table in such a folder.
+            with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
+                load_state_dicts(model, folder / "model", optimizers, states)
+            model, optimizers = released.sharded(case, on.size)
+            _, *states = torch.load(FORMAT[2] / f"state_dicts_{on.rank}_of_{on.size}.pt")[case]
+        load_state_dicts(model, folder / "model", optimizers, states)
         assert_trains_on(case, model, optimizers)
 
 
 @on_ranks(1, 2, kernels=["cpu"])
+@both_formats
+def test_checkpoints(on, version):
+    folders = {f"checkpoint_{case}": case for case in CASES_OF[version]}
+    if version == 2:
+        folders |= {f"one_rank_checkpoint_{case}": case for case in released.ONE_RANK_CHECKPOINTS}
+    for folder, case in folders.items():
+        model, optimizers = released.sharded(case, on.size, another_layout(case))
+        assert shardemb.load(FORMAT[version] / folder, model, optimizers) == {"case": case}
+        assert_trains_on(case, model, optimizers)
+
+
+def tolerance_of(form):
+    """Int8 is off by up to 1/510 of a row's range, and an output sums a few values."""
+    return {"rtol": 0, "atol": 0.02 if form else 1e-5}
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_exports(size):
+    for case, form in released.SERVED:
+        name = f"export_{case}_{form or 'float'}_of_{size}.safetensors"
+        state = safetensors.torch.load_file(FORMAT[2] / name)
+        packed = [key for key, value in state.items() if value.dtype == torch.uint8]
+        assert bool(packed) == (form == "int8")
+        state |= {key: torch.ops.quantized.embedding_bag_byte_unpack(state[key]) for key in packed}
+        expected = released.expected_state(case, RECORDED_STEPS)
+        torch.testing.assert_close(state, expected, **tolerance_of(form))
+        if not packed:
+            model = released.sharded(case, 1)[0]
+            shardemb.load_full_state_dict(model, state)
+            assert_state(case, shardemb.full_state_dict(model), RECORDED_STEPS)
+
+
+def served_batch_and_outputs(case):
+    ids = released.ids_of(0)
+    if case == "keyed_row":
+        state = released.expected_state(case, RECORDED_STEPS)
+        # The last key is only waiting, so it reads as zeros.
+        keys = torch.cat([state["user.keys"], state["user.waiting_keys"][:1]])
+        rows = torch.cat([state["user.weight"], torch.zeros(1, 4)])
+        return {"user": keys, "a": torch.arange(4)}, {"user": rows, "a": state["a.weight"][:4]}
+    batch = {"a": ids, "b-c": ids} if case == "collection" else ids
+    return batch, released.unsharded(case, RECORDED_STEPS)(batch)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_pickled_plain_copies(size):
+    copies = load_pickle(FORMAT[2] / f"plain_copies_of_{size}.pt")
+    assert list(copies) == released.SERVED
+    for (case, form), plain in copies.items():
+        batch, expected = served_batch_and_outputs(case)
+        outputs = dict(plain(batch).items()) if isinstance(batch, dict) else plain(batch)
+        torch.testing.assert_close(outputs, expected, **tolerance_of(form))
+
+
+def test_a_plan_file():
+    plan = shardemb.Plan.load(FORMAT[2] / "plan.json")
+    grids = {
+        "a": Grid([7], [4], None),
+        "b": Grid([5000], [8], [[0]]),
+        "user": Grid([2048], [4], [[1]]),
+    }
+    assert plan == shardemb.Plan(grids, 2)
+
+
+@on_ranks(1, 2, kernels=["cpu"])
 def test_a_seed_gives_the_same_initial_values(on):
-    expected = torch.load(SAMPLES / "initial_values.pt")
+    expected = torch.load(FORMAT[1] / "initial_values.pt")
     torch.testing.assert_close(released.initial_values("column"), expected, rtol=0, atol=0)
 
 
-def test_other_pickled_objects():
-    objects = pickle.loads((SAMPLES / "objects.pickle").read_bytes())
+@both_formats
+def test_other_pickled_objects(version):
+    objects = pickle.loads((FORMAT[version] / "objects.pickle").read_bytes())
     assert objects["values"] == released.values()
     assert str(shardemb.Plan.from_json(objects["plan"].to_json())) == str(objects["plan"])
     assert objects["statistics"].ids_by_table == {"embedding": [12]}
-    assert objects["shards"][0].values.shape == (7, 4)
+    expected = released.expected_state("embedding", RECORDED_STEPS)["weight"]
+    torch.testing.assert_close(objects["shards"][0].values, expected)
     assert objects["scaler"].scale(torch.tensor(1.0)) == 4
     tables = shardemb.EmbeddingCollection([shardemb.Table("a", 7, 4)])
     weight = tables.full_weight("a")
     expected = torch.stack([weight[6], weight[0] + weight[2]])
     torch.testing.assert_close(tables(objects["batch"])["a"], expected)
+    if version == 2:
+        assert objects["tables"] == released.planned_tables()
+        assert objects["keyed statistics"].keys_by_table == {"user": [3]}
 
 
 def test_an_old_path_is_found_before_shardemb_is_imported():

@@ -22,7 +22,7 @@ import shardemb
 from shardemb.runtime import dcp_index
 from shardemb.state import folder, storage
 
-SAMPLES = ROOT / "tests/data/release_0.1.0"
+SAMPLES = ROOT / "tests/data/format_1"
 
 
 def filled(value, **options):

@@ -41,7 +41,7 @@ class Program:
         self.oracles = [
             Oracle(*own, self.rule, self.decay) for own in zip(self.keyed, initial, strict=True)
         ]
-        self.module.shard("fixed").requires_grad_(False)
+        self.module.weight("fixed").requires_grad_(False)
         self.ahead = None
 
     def layout(self):
@@ -192,7 +192,7 @@ class Program:
 
     def go_on_with(self, module, optimizer):
         self.module, self.optimizer = module, optimizer
-        module.shard("fixed").requires_grad_(False)
+        module.weight("fixed").requires_grad_(False)
 
     def restart(self):
         self.settle()

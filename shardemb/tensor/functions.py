@@ -1,0 +1,456 @@
+"""The rules above autograd. Most functions have none, and go on to those of dispatch.py.
+
+One whose result needs a gradient can't: if that result is a plain tensor, each rank goes on to a
+loss of its own, and backward must average the gradients that come back.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardemb.runtime import private, tracing
+from shardemb.runtime.group import digest
+from shardemb.tensor import dispatch, operands, reading, reductions, whole
+from shardemb.tensor.place import Kind, Place
+from shardemb.tensor.sharded import (
+    FUNCTIONS,
+    Rule,
+    Sharded,
+    ShardedTensor,
+    ShardedView,
+    refusal,
+    whole_behind,
+)
+from shardemb.tensor.window import on_meta
+
+Args, Kwargs = Sequence[Any], dict[str, Any]
+
+# They read no values.
+QUESTIONS = frozenset(
+    {
+        *("size", "dim", "ndimension", "numel", "nelement", "__len__", "stride", "dim_order"),
+        *("storage_offset", "is_contiguous", "element_size", "get_device", "is_floating_point"),
+        *("is_complex", "is_conj", "is_neg", "is_signed", "is_inference", "is_shared", "is_pinned"),
+        *("is_same_size", "result_type", "_is_view", "untyped_storage", "storage", "has_names"),
+        *("__hash__", "__dir__", "_use_count", "_has_compatible_shallow_copy_type", "new"),
+        *("backward", "autograd.grad", "register_post_accumulate_grad_hook", "record_stream"),
+    }
+)
+CASTS = frozenset({"to", "type", "type_as", "cpu", "cuda", "float", "double", "half", "bfloat16"})
+# Whether these copy depends on the strides.
+_RESHAPES = frozenset({"reshape", "reshape_as", "flatten", "unflatten", "ravel", "contiguous"})
+_VIEWS = frozenset({"data", "T", "mT", "H", "mH", "real", "view_as", "expand_as", "__iter__"})
+_OTHER_DTYPE = frozenset({"view_as_complex", "view_as_real"})
+_OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
+_LONGEST_SCALARS = 200
+
+
+@tracing.run_while_tracing
+def name_of(function: Any) -> str:
+    """Such as "add_". An attribute is "data" when it is read, and "data =" when it is set."""
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        attribute = getattr(function.__self__, "fget", function.__self__).__name__
+        return attribute if name == "__get__" else f"{attribute} ="
+    if isinstance(getattr(function, "overloadpacket", None), type(torch.ops.aten.add)):
+        return dispatch.name_of(function)
+    return "autograd.grad" if function is torch.autograd.grad else name
+
+
+def _op_name(name: str) -> str:
+    """For an operator: "__imul__" is "mul_", and "__rmul__" is "mul"."""
+    if not (name.startswith("__") and name.endswith("__")):
+        return name
+    bare = _OPERATORS.get(name[2:-2], name[2:-2])
+    if dispatch.is_elementwise(bare) or bare[0] not in "ir":
+        return bare
+    return _OPERATORS.get(bare[1:], bare[1:]) + "_" * (bare[0] == "i")
+
+
+@tracing.run_while_tracing
+def is_view(name: str) -> bool:
+    """Whether torch's function of this name may return a view of its first argument."""
+    op: Any = None if name in CASTS else getattr(torch.ops.aten, name, None)
+    overloads = [getattr(op, one) for one in op.overloads()] if hasattr(op, "overloads") else []
+    return name in _VIEWS or any(one.is_view for one in overloads)
+
+
+def needs_no_values(name: str) -> bool:
+    """Whether it makes a new tensor of just the shape and the kind of its first argument."""
+    return name.startswith("new_") or name.endswith("_like")
+
+
+@functools.cache
+def by_sort(function: Any) -> Rule:
+    name = name_of(function)
+    op = _op_name(name)
+    if is_view(name):
+        return view
+    is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__", "__delete__")
+    if is_attribute or name in QUESTIONS or needs_no_values(name):
+        return as_it_is
+    if name.startswith(("_foreach_", "_fused_", "_amp_foreach_")):
+        return _foreach
+    if name in CASTS:
+        return _cast
+    if name in reductions.REDUCTIONS:
+        return _reduce
+    if dispatch.is_elementwise(op):
+        return _elementwise
+    return _write if op.endswith("_") or name == "__setitem__" else on_copies
+
+
+FUNCTIONS.name_of, FUNCTIONS.by_sort = name_of, by_sort
+
+
+def as_it_is(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    with private.no_overrides():
+        return function(*args, **kwargs)
+
+
+def _is_recorded(args: Args, kwargs: Kwargs) -> bool:
+    return torch.is_grad_enabled() and private.any_requires_grad(*args, **kwargs)
+
+
+def on_copies(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not _is_recorded(args, kwargs):
+        return as_it_is(function, args, kwargs)
+    return _read_first(function, args, kwargs)
+
+
+@FUNCTIONS.implements("cat", "concat", "concatenate", "hstack", "tolist")
+def _read_first(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    name, out = name_of(function), kwargs.get("out")
+    if isinstance(out, Sharded):
+        return out.copy_(_read_first(function, args, kwargs | {"out": None}))
+    copies: dict[int, Tensor] = {}
+
+    def copy_of(tensor: Sharded) -> Tensor:
+        if id(tensor) not in copies:
+            with private.no_overrides():
+                reading.expect_plain_gradient(tensor) if not torch.is_grad_enabled() else None
+                copies[id(tensor)] = reading.read(tensor, name)
+        return copies[id(tensor)]
+
+    args, kwargs = private.tree_map_only(Sharded, copy_of, (args, kwargs))
+    if not copies:
+        raise TypeError(f"{name} was given a table of shardemb's in an unknown kind of container")
+    return function(*args, **kwargs)
+
+
+def _write(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Torch's own checks refuse a write to a leaf that needs a gradient."""
+    target = args[0] if args else kwargs.get("tensor")  # as nn.init passes it
+    if not isinstance(target, Sharded):
+        return on_copies(function, args, kwargs)
+    if _is_recorded(args, kwargs):
+        with private.no_overrides():
+            for tensor in private.tree_leaves((args, kwargs)):
+                if isinstance(tensor, Sharded):
+                    reading.expect_plain_gradient(tensor)
+    return as_it_is(function, args, kwargs)
+
+
+def _elementwise(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not _is_recorded(args, kwargs):
+        return as_it_is(function, args, kwargs)
+    name = name_of(function)
+    writes = _op_name(name).endswith("_") or bool(kwargs.get("inplace"))
+    with private.no_overrides():
+        if (values := _in_one_layout([*args, *kwargs.values()], name, writes)) is not None:
+            scalars = _scalars_of(values)
+            result = function(
+                *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))
+            )
+            for tensor in private.tree_leaves(result):
+                if isinstance(tensor, ShardedTensor) and not tensor.is_leaf:
+                    tensor._scalars = scalars
+            return result
+    return (_write if writes else _read_first)(function, args, kwargs)
+
+
+def _in_one_layout(values: list[Any], name: str, writes: bool) -> list[Any] | None:
+    """Collective if any operand moves. None if the result can't be sharded.
+
+    It can't if a plain operand needs a gradient, which must be that of this rank's loss alone.
+    """
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    ours = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    if not ours or any(isinstance(tensor, ShardedView) for tensor in tensors):
+        return None
+    if any(t.requires_grad and not isinstance(t, ShardedTensor) for t in tensors):
+        return None
+    like = tensors[0] if writes else max(ours, key=lambda t: (t.numel(), t.requires_grad))
+    if not isinstance(like, ShardedTensor) or like._place.group.is_capturing():
+        return None
+    place, found = like._place, list(values)
+    for at, value in enumerate(values):
+        if not isinstance(value, Tensor) or not value.dim():
+            continue
+        if isinstance(value, ShardedTensor) and value._place == place:
+            continue
+        if isinstance(value, ShardedTensor) and value.requires_grad:
+            if (value.shape, value._place.group) != (like.shape, place.group):
+                return None
+            found[at] = _Move.apply(value, like._alias(), name)
+        elif (local := operands.local_part(value, like, name, writes=False)) is None:
+            return None
+        else:
+            found[at] = ShardedTensor(local.contiguous(), place)
+    return found
+
+
+def _scalars_of(values: Args) -> str:
+    """What an element-wise result depends on that may differ between ranks, for the next header."""
+    found = []
+    for value in values:
+        if isinstance(value, ShardedTensor):
+            found += [value._scalars] * bool(value._scalars)
+        elif isinstance(value, (int, float, Tensor)):
+            found.append(repr(value.item() if isinstance(value, Tensor) else value))
+    text = ", ".join(found)
+    return text if len(text) <= _LONGEST_SCALARS else f"numbers of checksum {digest(text):x}"
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor, like: ShardedTensor, name: str) -> ShardedTensor:
+        ctx.place = tensor._place
+        return ShardedTensor(operands.in_layout_of(like, tensor, name), like._place)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: ShardedTensor) -> tuple[ShardedTensor, None, None]:
+        reading.refuse_double_backward()
+        local = whole.moved(gradient._local, gradient._place, ctx.place)
+        return ShardedTensor(local, ctx.place), None, None
+
+
+def _foreach(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Lists that also have FSDP2's tensors are taken apart, since those take no other kind."""
+    name, first = name_of(function), args[0]
+    if _is_recorded(args, kwargs) and not name.endswith("_"):
+        return _read_first(function, args, kwargs)
+    if not isinstance(first, (list, tuple)) or _OURS_OR_PLAIN.issuperset(map(type, first)):
+        return as_it_is(function, args, kwargs)
+    results: dict[int, Tensor] = {}
+    for is_ours in (True, False):
+        if places := [at for at, t in enumerate(first) if isinstance(t, Sharded) == is_ours]:
+
+            def part(value: Any, places: list[int] = places) -> Any:
+                is_list = isinstance(value, (list, tuple)) and len(value) == len(first)
+                return [value[at] for at in places] if is_list else value
+
+            named = {key: part(value) for key, value in kwargs.items()}
+            found = as_it_is(function, list(map(part, args)), named)
+            results.update(zip(places, found or (), strict=False))
+    return tuple(results[at] for at in range(len(first))) if results else None
+
+
+_OURS_OR_PLAIN: set[type] = {Tensor, torch.nn.Parameter, ShardedTensor, ShardedView}
+
+
+def allow_in_lists(kind: type[ShardedTensor]) -> None:
+    """One tensor of a class that torch doesn't list would slow a whole param group down."""
+    _OURS_OR_PLAIN.add(kind)
+    private.allow_foreach(kind)
+
+
+def _reduce(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    name = name_of(function)
+    if (
+        name in ("max", "min")
+        and isinstance(kwargs.get("other", args[-1]), Tensor)
+        and (len(args) > 1 or "other" in kwargs)
+    ):
+        return _elementwise(function, args, kwargs)
+    with private.no_overrides():
+        if args and isinstance(args[0], Sharded) and not torch.is_grad_enabled():
+            reading.expect_plain_gradient(args[0])
+        result = reductions.reduce(name, args, kwargs)
+    return on_copies(function, args, kwargs) if result is None else result
+
+
+def _cast(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    x = args[0]
+    with private.no_overrides():
+        if isinstance(x, ShardedView) and _is_recorded(args[:1], {}):
+            sample = x.new_empty(0)
+            if (
+                isinstance(cast := function(sample, *args[1:], **kwargs), Tensor)
+                and cast is not sample
+            ):
+                x = reading.read(x, name_of(function))
+        result = function(x, *args[1:], **kwargs)
+        if isinstance(result, ShardedTensor):
+            result._scalars = x._scalars
+    return result
+
+
+def may_slice(index: Any) -> bool:
+    """Whether indexing with it gives a view."""
+    return all(
+        isinstance(one, (int, slice, torch.SymInt)) or one is None or one is ...
+        for one in (index if isinstance(index, tuple) else (index,))
+    )
+
+
+def plain_index(index: Any) -> Any:
+    """With an `int` for each index that torch takes as one, and a tensor for an array."""
+    if isinstance(index, tuple):
+        return tuple(map(plain_index, index))
+    if isinstance(index, Sharded) or not hasattr(index, "__array__"):
+        return index
+    ids = torch.as_tensor(index)
+    return int(ids) if ids.dim() == 0 and ids.dtype in (torch.int64, torch.int32) else ids
+
+
+def view(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    x, name = args[0] if args else None, name_of(function)
+    with private.no_overrides():
+        if not isinstance(x, Sharded) or name in ("data", "detach") or not x.requires_grad:
+            return function(*args, **kwargs)
+        source = x if isinstance(x, ShardedTensor) else x._source  # type: ignore[attr-defined]
+        is_recorded = torch.is_grad_enabled()
+        if not (is_recorded and _copies(name, function, args, kwargs)):
+            if source is not None:
+                reading.expect_plain_gradient(source)
+            result = function(*args, **kwargs)
+            for made in private.tree_leaves(result) if is_recorded else ():
+                if isinstance(made, ShardedView) and made.grad_fn is not None:
+                    made._source = source
+            return result
+    return _read_first(function, args, kwargs)
+
+
+def _copies(name: str, function: Any, args: Args, kwargs: Kwargs) -> bool:
+    """Whether autograd can't follow this view as one of the whole."""
+    if name not in _RESHAPES:
+        return name in _OTHER_DTYPE
+    model = on_meta(args[0])
+    return function(model, *args[1:], **kwargs).untyped_storage() is not model.untyped_storage()
+
+
+@FUNCTIONS.implements("register_hook", "retain_grad")
+def _watch_gradient(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    with private.no_overrides():
+        if isinstance(args[0], ShardedView):
+            args[0]._source = None  # so that the gradient passes through it
+        reading.expect_plain_gradient(args[0])
+        return function(*args, **kwargs)
+
+
+@FUNCTIONS.implements("grad")
+def _get_grad(function: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    with private.no_overrides():
+        gradient = function(*args)
+    if gradient is not None and isinstance(args[0], ShardedTensor):
+        checked_gradient(gradient, args[0]._place)._lend()
+    return gradient
+
+
+def checked_gradient(gradient: Tensor, place: Place) -> ShardedTensor:
+    if not isinstance(gradient, ShardedTensor):
+        raise RuntimeError(
+            f"a custom Function gave table {place.name!r} a gradient without reading it, so "
+            "shardemb could not average that over the ranks. Give the Function full_weight()."
+        )
+    return gradient
+
+
+@FUNCTIONS.implements("grad =", "_grad =")
+def _set_grad(function: Any, args: Args, kwargs: Kwargs) -> None:
+    x, gradient = args[0], args[1] if len(args) > 1 else None
+    with private.no_overrides():
+        is_placed = (
+            isinstance(gradient, ShardedTensor) and gradient._place == whole_behind(x)._place
+        )
+        if isinstance(x, ShardedTensor) and torch.is_tensor(gradient) and not is_placed:
+            if gradient.shape == x.shape:  # or else torch raises
+                gradient = ShardedTensor(operands.in_layout_of(x, gradient, "grad ="), x._place)
+        x.grad = gradient
+
+
+@FUNCTIONS.implements("data =")
+def _set_data(function: Any, args: Args, kwargs: Kwargs) -> None:
+    x, values = args
+    with private.no_overrides():
+        if not isinstance(values, Tensor):
+            raise TypeError(f"a tensor's data must be a tensor, not {type(values).__name__}")
+        if not isinstance(x, ShardedTensor) or values.shape != x.shape:
+            raise RuntimeError(dispatch.RESIZED)
+        if x.requires_grad and not values.is_floating_point():
+            raise RuntimeError(
+                "the data of a tensor that requires gradients must be floating point"
+            )
+        if x._place.kind is Kind.KEYED and getattr(values, "_place", None) is not x._place:
+            raise refusal("data =", x)
+        x._set_data(values, lambda: operands.in_layout_of(x, values, "data ="))
+
+
+@FUNCTIONS.implements(
+    *("numpy", "__array__", "data_ptr", "const_data_ptr", "__dlpack__", "share_memory_"),
+    *("apply_", "map_", "map2_"),
+)
+def _refuse_memory(function: Any, args: Args, kwargs: Kwargs) -> None:
+    ours = next(value for value in args if isinstance(value, Sharded))
+    raise RuntimeError(
+        f"{name_of(function)} needs the memory of table {whole_behind(ours)._place.name!r}, which "
+        "shardemb has spread over the ranks. Use the module's full_weight() for a copy of the "
+        "whole, or its local_shards() for this rank's part."
+    )
+
+
+# A gradient of `sparse=True` is sparse on each rank. Torch's optimizers take it apart, work on its
+# entries, and make another from them.
+
+
+@FUNCTIONS.implements("is_sparse", "layout")
+def _about_sparsity(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    x = args[0]
+    return as_it_is(function, [x._local if type(x) is ShardedTensor else x], {})
+
+
+@FUNCTIONS.implements("coalesce", "to_dense", "sparse_mask", "is_coalesced")
+def _on_sparse(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    x = args[0]
+    if not any(type(value) is ShardedTensor and value._local.is_sparse for value in args):
+        return x if name_of(function) == "to_dense" else on_copies(function, args, kwargs)
+    like = args[-1] if name_of(function) == "sparse_mask" else x
+    with private.no_overrides():
+        own = [
+            operands.in_layout_of(like, v, "sparse_mask") if torch.is_tensor(v) else v for v in args
+        ]
+    result = function(*own, **kwargs)
+    return _beside(like, result, Kind.TABLE) if torch.is_tensor(result) else result
+
+
+@FUNCTIONS.implements("_indices", "indices", "_values", "values")
+def _entries(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    x = args[0]
+    if type(x) is not ShardedTensor or not x._local.is_sparse:
+        raise RuntimeError(f"{name_of(function)} needs a sparse tensor, but this is {x!r}")
+    return _beside(x, function(x._local), Kind.ENTRIES)
+
+
+@FUNCTIONS.implements("sparse_coo_tensor", "new")
+def _from_entries(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    entries = [v for v in args if isinstance(v, ShardedTensor) and v._place.kind is Kind.ENTRIES]
+    if len(entries) != 2:
+        return as_it_is(function, args, kwargs)
+    indices, values = entries
+    shape = values._place.replace(kind=Kind.TABLE).local_shape
+    local = torch.sparse_coo_tensor(indices._local, values._local, shape, check_invariants=False)
+    return _beside(values, local, Kind.TABLE)
+
+
+def _beside(x: ShardedTensor, local: Tensor, kind: Kind) -> ShardedTensor:
+    result = ShardedTensor(
+        local, x._place if x._place.kind is kind else x._place.replace(kind=kind)
+    )
+    result._is_gradient = x._is_gradient
+    return result

@@ -1,0 +1,148 @@
+"""From a sharded tensor, or a view of one, to a plain copy. Its gradient goes back to the shards."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from shardemb.runtime import private
+from shardemb.tensor import whole
+from shardemb.tensor.place import Place
+from shardemb.tensor.sharded import Sharded, ShardedTensor, ShardedView, refusal, whole_behind
+from shardemb.tensor.window import Window, retyped
+
+_QUIETLY_GATHERED_BYTES = 256 << 20
+
+
+def begin(operation: str, tensor: ShardedTensor, *, always: bool = False) -> None:
+    """Collective. Make sure that all ranks are in this operation on this tensor.
+
+    A rank that has all the values needs no other, unless it says `always`.
+    """
+    if table := tensor._table():
+        table.settle()
+    if (always or tensor._place.is_cut or tensor._scalars) and not tensor.is_meta:
+        tensor._place.group.enter(f"{operation} of {tensor._label()}")
+
+
+def read(tensor: Sharded, operation: str) -> torch.Tensor:
+    """Collective. A plain copy, with a gradient if that is being recorded."""
+    if not isinstance(tensor, ShardedView):
+        return fetch(tensor, operation)[1]
+    if tensor.requires_grad and torch.is_grad_enabled() and tensor._source is None:
+        return _ReadView.apply(tensor, operation)
+    return within(tensor, *fetch(tensor, operation))
+
+
+def fetch(tensor: Sharded, operation: str) -> tuple[range, torch.Tensor]:
+    """Collective. A copy of some rows that include all of the tensor's elements."""
+    source = whole_behind(tensor)
+    if isinstance(tensor, ShardedView):
+        source = source if tensor._source is None else tensor._source
+        table = source._table()
+        # The table's own lookup sends a gradient to its Parameter, and to no other tensor.
+        direct = table and (source is table.parameter or not source.requires_grad)
+        readers = direct and table.link.readers()
+        if readers and tensor._is_sliced and tensor.dtype == source.dtype and not source.is_meta:
+            rows = Window.of(tensor).rows()
+            warn_if_large(operation, source._place, len(rows), source.dtype)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and source.requires_grad):
+                return rows, readers.look_up(
+                    torch.arange(rows.start, rows.stop, device=source.device)
+                )
+    if source._place.is_list:
+        raise refusal(operation, source)
+    warn_if_large(operation, source._place, source.shape[0], source.dtype)
+    begin(operation, source)
+    return range(source.shape[0]), gathered(source)
+
+
+def within(tensor: Sharded, rows: range, band: torch.Tensor) -> torch.Tensor:
+    """What `tensor` shows of the copy that `fetch` returned."""
+    if not isinstance(tensor, ShardedView):
+        return band
+    if tensor.dtype != band.dtype:
+        return retyped(band, tensor)
+    return Window.of(tensor).within(rows, band)
+
+
+def gathered(tensor: ShardedTensor) -> torch.Tensor:
+    """Collective, and without a header."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _Gather.apply(tensor)
+    return whole.gather(tensor._local.to_dense(), tensor._place)
+
+
+def warn_if_large(operation: str, place: Place, rows: int, dtype: torch.dtype) -> None:
+    size = rows * place.shape[-1] * dtype.itemsize if len(place.shape) == 2 else 0
+    if size > _QUIETLY_GATHERED_BYTES:
+        warnings.warn(
+            f"{operation} gathers {size >> 20:,} MiB of table {place.name!r} on every rank. "
+            "Element-wise operations, reductions, lookups, F.linear and x @ weight.T leave it "
+            "sharded, and local_shards() has this rank's part.",
+            stacklevel=1,
+        )
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("shardemb's modules don't support create_graph=True")
+
+
+def averaged(gradient: torch.Tensor, place: Place) -> ShardedTensor:
+    """Collective. A sharded tensor's gradient, from each rank's plain one for its own loss."""
+    place.group.enter_quietly(f"the backward of a read of table {place.name!r}")
+    total = whole.summed(gradient.to_dense(), place)
+    total = total if place.scale == 1 else total.mul_(place.scale)
+    return ShardedTensor(total.to(gradient.dtype), place)
+
+
+def expect_plain_gradient(tensor: Sharded) -> None:
+    """For a tensor that autograd may give a plain gradient, as a custom Function's backward does.
+
+    A hook on every table would slow each step down, so only the tensors that need one get it.
+    """
+    if not isinstance(tensor, ShardedTensor) or not tensor.requires_grad:
+        return
+    if tensor._averages_plain_gradients and tensor.is_leaf:
+        return
+    # Not the tensor itself, which would then never be freed.
+    table, place = tensor._link and tensor._link.table, tensor._place
+
+    def average(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None or isinstance(gradient, ShardedTensor):
+            return None
+        present: Any = table and table()  # it may have been resharded since
+        with private.no_overrides():
+            plain = read(gradient, "backward") if isinstance(gradient, Sharded) else gradient
+            return averaged(plain, present.place if present else place)
+
+    tensor._averages_plain_gradients = True
+    tensor.register_hook(torch.utils.hooks.unserializable_hook(average))
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> torch.Tensor:
+        ctx.place = tensor._place
+        ctx.set_materialize_grads(False)
+        return gathered(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        refuse_double_backward()
+        return None if gradient is None else averaged(gradient, ctx.place)
+
+
+class _ReadView(torch.autograd.Function):
+    """Leaves the gradient to autograd's own views, at whose end a hook averages it."""
+
+    @staticmethod
+    def forward(ctx: Any, view: ShardedView, operation: str) -> torch.Tensor:
+        return read(view, operation).clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
