@@ -17,8 +17,8 @@ from torch.utils import checkpoint
 from shardemb.engine import engine
 from shardemb.engine.compact import CompactGradient
 from shardemb.engine.fusion import FusedLookup
-from shardemb.runtime import deferred
-from shardemb.tensor.sharded import Sharded
+from shardemb.runtime import deferred, private
+from shardemb.tensor.sharded import Sharded, whole_behind
 from simulated import autograd, graphs, memory, runtime, scripts
 from simulated.kernels import Kernels
 from simulated.nccl import Network
@@ -142,6 +142,11 @@ def _torch_patches(tensors):
 
         return call
 
+    def dispatch_with_devices(kind):
+        # Asked by name, the class says that it has none.
+        own = vars(kind)["__torch_dispatch__"].__func__
+        return kind, "__torch_dispatch__", private.dispatcher(with_devices(own))
+
     def wrapper_subclass(*args, **kwargs):
         with torch._C.DisableTorchFunction():
             device = resolve(kwargs.get("device") or "cpu")
@@ -155,6 +160,8 @@ def _torch_patches(tensors):
             return wrapper
 
     def record_stream(tensor, stream):
+        if isinstance(tensor, Sharded):
+            tensor = whole_behind(tensor)._local
         with torch._C.DisableTorchFunction():
             if memory.device_of(tensor).type != "cuda":
                 raise NotImplementedError("Could not run 'aten::record_stream' on the CPU backend")
@@ -195,10 +202,7 @@ def _torch_patches(tensors):
         (torch.accelerator, "current_stream", lambda device=None: timeline.current_stream(device)),
         (engine, "new_anchor", new_anchor),
         (FusedLookup, "send", with_devices(FusedLookup.send)),
-        *(
-            (kind, "__torch_dispatch__", with_devices(kind.__torch_dispatch__))
-            for kind in (Sharded, CompactGradient)
-        ),
+        *map(dispatch_with_devices, (Sharded, CompactGradient)),
         (deferred, "_derive", with_devices(deferred._derive)),
         (torch.Tensor, "_make_wrapper_subclass", staticmethod(wrapper_subclass)),
         (torch.Tensor, "record_stream", record_stream),

@@ -9,6 +9,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardemb import _C
+from shardemb.tensor.sharded import Sharded
 from simulated import memory, missing
 from simulated.memory import CPU, device_of, storages
 from simulated.timeline import timeline
@@ -92,6 +93,12 @@ def _storages_by_id(tensors):
     return {id(storage): storage for tensor in tensors for storage in storages(tensor)}
 
 
+def _has_own_dispatch(kind):
+    """A sharded tensor's class hides its `__torch_dispatch__`."""
+    disabled = torch._C._disabled_torch_dispatch_impl
+    return issubclass(kind, Sharded) or kind.__torch_dispatch__ is not disabled
+
+
 def _mixed(name, devices):
     found = " and ".join(sorted(map(str, devices)))
     return RuntimeError(f"Expected all tensors to be on the same device, but {name} got {found}")
@@ -119,7 +126,7 @@ class Kernels(TorchDispatchMode):
         # DTensor works out shapes on fake tensors.
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return op(*args, **kwargs)
-        if any(t.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for t in types):
+        if any(map(_has_own_dispatch, types)):
             return NotImplemented
         with torch._C.DisableTorchFunction():
             if signature.composite:
