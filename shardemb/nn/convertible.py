@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 import torch
@@ -76,9 +76,9 @@ def _problem_of(module: TorchEmbedding) -> tuple[type[Exception], str] | None:
     if taken := sorted(hidden | OWN_NAMES.intersection(dir(module))):
         return TypeError, f"it has the attributes {taken}, whose names a sharded module needs."
     if private.has_gradient_hooks(weight):
-        return ValueError, "its weight has a gradient hook, which expects the whole table."
+        return ValueError, "its weight has a gradient hook, which would be lost: add it later."
     if private.has_state_dict_hooks(module):
-        return ValueError, "it has a state dict hook, which expects the whole table."
+        return ValueError, "it has a state dict hook, which our checkpoints would not call."
     return None
 
 
@@ -103,8 +103,7 @@ def _check_ties(model: nn.Module, originals: Mapping[str, TorchEmbedding]) -> No
         attributes = [
             (f"{path}.{name}".removeprefix("."), leaf)
             for name, value in vars(module).items()
-            for leaf in (() if private.is_registry(name) else private.tree_leaves(value))
-            if isinstance(leaf, torch.Tensor)
+            for leaf in (() if private.is_registry(name) else _tensors_in(value, set()))
         ]
         members = module.named_parameters(path, False), module.named_buffers(path, False)
         for name, tensor in itertools.chain(*members, attributes):
@@ -125,6 +124,16 @@ def _check_ties(model: nn.Module, originals: Mapping[str, TorchEmbedding]) -> No
                     "tensor on the same memory. Assign the Parameter itself, as in "
                     "head.weight = embedding.weight, and take a view where it is used."
                 )
+
+
+def _tensors_in(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
+    """Through containers, which may contain themselves."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, set, dict)) and id(value) not in seen:
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item, seen)
 
 
 def memory_of(tensor: torch.Tensor) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -64,9 +65,9 @@ class ShardedModule(nn.Module):
         self._comm_dtype, self._static = comm_dtype, static
         self._link()
 
+    @abc.abstractmethod
     def _holders(self) -> dict[str, nn.Module]:
         """For each table, by its key in the unsharded module: the module whose `weight` it is."""
-        raise NotImplementedError
 
     def _link(self) -> None:
         self._built: Routes | None = None

@@ -1,4 +1,4 @@
-"""The rules below autograd: what each of torch's ops does with a sharded tensor, or a view of one."""
+"""The rules below autograd: what each of torch's ops does with a sharded tensor or its view."""
 
 from __future__ import annotations
 
@@ -140,9 +140,10 @@ def _is_compatible(op: Any, args: Args, kwargs: Kwargs) -> bool:
 def _new(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """A plain tensor, which takes only its shape, dtype or device from the first argument."""
     x = args[0]
-    if name_of(op) == "new_empty_strided" and type(x) is ShardedTensor:
-        if (tuple(args[1]), tuple(args[2])) == (x.shape, x.stride()):  # autograd copies a gradient
-            return ShardedTensor(torch.empty_like(x._local, dtype=kwargs.get("dtype")), x._place)
+    is_strided = name_of(op) == "new_empty_strided" and type(x) is ShardedTensor
+    if is_strided and (tuple(args[1]), tuple(args[2])) == (x.shape, x.stride()):
+        # This is how autograd copies a gradient.
+        return ShardedTensor(torch.empty_like(x._local, dtype=kwargs.get("dtype")), x._place)
     return op(torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape), *args[1:], **kwargs)
 
 

@@ -35,7 +35,7 @@ QUESTIONS = frozenset(
     {
         *("size", "dim", "ndimension", "numel", "nelement", "__len__", "stride", "dim_order"),
         *("storage_offset", "is_contiguous", "element_size", "get_device", "is_floating_point"),
-        *("is_complex", "is_conj", "is_neg", "is_signed", "is_inference", "is_shared", "is_pinned"),
+        *("is_complex", "is_conj", "is_neg", "is_signed", "is_inference", "is_pinned"),
         *("is_same_size", "result_type", "_is_view", "untyped_storage", "storage", "has_names"),
         *("__hash__", "__dir__", "_use_count", "_has_compatible_shallow_copy_type", "new"),
         *("backward", "autograd.grad", "register_post_accumulate_grad_hook", "record_stream"),
@@ -369,9 +369,9 @@ def _set_grad(function: Any, args: Args, kwargs: Kwargs) -> None:
         is_placed = (
             isinstance(gradient, ShardedTensor) and gradient._place == whole_behind(x)._place
         )
-        if isinstance(x, ShardedTensor) and torch.is_tensor(gradient) and not is_placed:
-            if gradient.shape == x.shape:  # or else torch raises
-                gradient = ShardedTensor(operands.in_layout_of(x, gradient, "grad ="), x._place)
+        fits = isinstance(gradient, Tensor) and gradient.shape == x.shape  # or else torch raises
+        if isinstance(x, ShardedTensor) and fits and not is_placed:
+            gradient = ShardedTensor(operands.in_layout_of(x, gradient, "grad ="), x._place)
         x.grad = gradient
 
 
@@ -393,7 +393,7 @@ def _set_data(function: Any, args: Args, kwargs: Kwargs) -> None:
 
 
 @FUNCTIONS.implements(
-    *("numpy", "__array__", "data_ptr", "const_data_ptr", "__dlpack__", "share_memory_"),
+    *("numpy", "__array__", "data_ptr", "const_data_ptr", "__dlpack__"),
     *("apply_", "map_", "map2_"),
 )
 def _refuse_memory(function: Any, args: Args, kwargs: Kwargs) -> None:
@@ -403,6 +403,17 @@ def _refuse_memory(function: Any, args: Args, kwargs: Kwargs) -> None:
         "shardemb has spread over the ranks. Use the module's full_weight() for a copy of the "
         "whole, or its local_shards() for this rank's part."
     )
+
+
+@FUNCTIONS.implements("share_memory_", "is_shared")
+def _share_memory(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    x, local = args[0], vars(whole_behind(args[0])).get("_local")  # a compact gradient has none
+    has_memory = local is not None and not local.is_sparse
+    if name_of(function) == "is_shared":
+        return has_memory and function(local)
+    if has_memory:
+        function(whole_behind(x)._writable())
+    return x
 
 
 # A gradient of `sparse=True` is sparse on each rank. Torch's optimizers take it apart, work on its

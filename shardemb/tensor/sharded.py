@@ -173,7 +173,7 @@ class ShardedTensor(Sharded):
 
     @staticmethod
     def _unscale(tensors: list[Any], overflow: torch.Tensor, factor: torch.Tensor) -> None:
-        """Multiply them by `factor`, and set `overflow` if this rank has a value that isn't finite."""
+        """Multiply them by `factor`, and set `overflow` if a value on this rank isn't finite."""
         private.check_and_unscale([tensor._writable() for tensor in tensors], overflow, factor)
 
     def _label(self) -> str:
@@ -228,9 +228,10 @@ class ShardedTensor(Sharded):
         """The offsets and values of each."""
         place, dims = self._place, self.dim()
         if place.is_list or self._local.is_sparse:
+            kind = "keyed" if place.is_list else "sparse"
             raise RuntimeError(
-                f"torch.distributed.checkpoint can't hold {'sparse' if not place.is_list else 'keyed'} "
-                f"state of table {place.name!r}: use shardemb.save and shardemb.load"
+                f"torch.distributed.checkpoint can't hold {kind} state of table {place.name!r}: "
+                "use shardemb.save and shardemb.load"
             )
         if not self.numel():
             return [(torch.Size([0] * dims), self._local.view(self.shape))]
@@ -260,8 +261,9 @@ class ShardedTensor(Sharded):
         ]
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
-        chunks = self._chunks()
-        return dict(chunks)[index.offset] if index.index is None else chunks[index.index][1]
+        """Blocks of one row have the same offsets, so a load tells them apart by their number."""
+        found = {n: part for n, (at, part) in enumerate(self._chunks()) if at == index.offset}
+        return found[index.index if index.index in found else min(found)]
 
 
 class ShardedView(Sharded):
@@ -313,7 +315,9 @@ def powers_of(plain: torch.Tensor, power: float) -> list[torch.Tensor]:
         return []
     wide = torch.promote_types(values.dtype, torch.float32)
     norm = torch.linalg.vector_norm(values, power, dtype=wide)
-    norm = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).double()  # FSDP2's
+    if hasattr(norm, "full_tensor"):  # FSDP2's, which may be offloaded from its group's device
+        norm = norm.to(norm.device_mesh.device_type).full_tensor()
+    norm = norm.double()
     return [norm if power == math.inf else norm**power]
 
 

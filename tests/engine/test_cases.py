@@ -46,7 +46,7 @@ def test_distmult_by_column_with_torch_adam(on):
 @on_ranks(6, kernels=["cpu", "cuda"])
 def test_sixteen_columns_on_six_ranks(on):
     table = counting(on, 9, 16, sharding="column")
-    assert table.weight.shape == (9, 3 if on.rank < 4 else 2)
+    assert table.local_shards()[0].values.shape == (9, 3 if on.rank < 4 else 2)
     assert table(ids(on, on.rank, 8)).tolist() == [[on.rank] * 16, [8] * 16]
 
 
@@ -54,7 +54,7 @@ def test_sixteen_columns_on_six_ranks(on):
 @on_ranks(3)
 def test_ranks_without_a_shard_or_a_batch_join_in(on, sharding):
     table = counting(on, 2, 2, sharding=sharding)
-    assert on.rank < 2 or (table.weight.numel(), table.local_shards()) == (0, [])
+    assert on.rank < 2 or table.local_shards() == []
     mine = [[1, 1], [], [0]][on.rank]
     rows = table(ids(on, *mine))
     assert rows.shape == (len(mine), 2) and rows[:, 0].tolist() == mine
@@ -85,7 +85,7 @@ def test_means_of_empty_bags_and_over_row_shards(on):
 def test_padding_is_a_row_of_the_table_and_not_of_each_shard(on):
     table = counting(on, 8, padding_idx=1, sharding="row")
     table(ids(on, 1, 5)).sum().backward()
-    assert table.weight.grad.flatten().tolist() == [0, on.rank, 0, 0]
+    assert table.weight.grad.flatten().tolist() == [0, 0, 0, 0, 0, 1, 0, 0]
 
 
 @on_ranks(1, 2)
@@ -163,7 +163,7 @@ def test_the_last_row_of_a_table_of_more_than_two_billion_elements(on):
     last = torch.tensor([rows - 1], dtype=torch.int32, device=on.device)
     assert table(last).tolist() == [[5] * dim]
     table(last).sum().backward()
-    assert table.weight.grad._indices().tolist() == [[rows - 1]]
+    assert table.weight.grad._local._indices().tolist() == [[rows - 1]]
     table.zero_grad()
     optimizer = shardemb.optim.SGD(table.parameters(), lr=1.0)
     table(last).sum().backward()
@@ -180,7 +180,7 @@ def test_strided_tensors_act_as_their_contiguous_copies(on):
     weights, gradient = torch.rand(4, 5, device=on.device).T, torch.rand(6, 5, device=on.device).T
     for module, tidy in ((bag, lambda t: t), (reference, torch.Tensor.contiguous)):
         module(tidy(given), None, tidy(weights)).backward(tidy(gradient))
-    assert_close(bag.weight.grad, reference.weight.grad[:, bag.local_shards()[0].columns])
+    assert_close(bag.weight.grad, reference.weight.grad)
     offsets = ids(on, 0, 9, 2, 9)[::2]
     assert_close(
         bag(given[:, 0], offsets), reference(given[:, 0].contiguous(), offsets.contiguous())

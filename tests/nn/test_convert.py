@@ -38,7 +38,7 @@ def test_shared_frozen_and_repeated_modules_keep_rank_zeros_weights(on, kind):
     model.source.register_forward_hook(lambda *_: calls.append(1))
     assert shardemb.parallelize(model, {"target": "row", "extras.*": "column"}) is model
     assert model.source.weight is model.target.weight and model.again is model.extras["a"]
-    assert model.source.weight.shape == (10 // on.size, 6) and not model.source.training
+    assert model.source.local_shards()[0].values.shape == (10 // on.size, 6) and not model.source.training
     tables, dense = shardemb.table_parameters(model), shardemb.dense_parameters(model)
     assert [p.requires_grad for p in tables] == [True, True, False] and len(dense) == 2
 
@@ -58,7 +58,7 @@ def test_a_model_on_the_meta_device_is_initialised_shard_by_shard(on):
     with torch.device("meta"):
         model = nn.Sequential(nn.Embedding(300, 8, padding_idx=1), nn.Embedding(300, 8))
     shardemb.parallelize(model, "row", device=on.device)
-    assert model[0].weight.shape == (300 // on.size, 8)
+    assert model[0].local_shards()[0].values.shape == (300 // on.size, 8)
     first, second = model[0].full_weight(), model[1].full_weight()
     assert not first[1].any() and abs(first.std() - 1) < 0.1 and abs((first * second).mean()) < 0.1
 
@@ -145,40 +145,37 @@ def test_what_cannot_be_converted_is_refused_and_left_as_it_was(model, sharding,
     assert list(model.modules()) == modules
 
 
-def test_an_optimizer_from_before_the_conversion_is_refused():
+@on_ranks(1, 2)
+def test_a_module_weight_or_optimizer_from_before_the_conversion_follows(on):
+    plain = one().to(on.device)
+    model, ids = copy.deepcopy(plain), torch.tensor([1], device=on.device)
+    kept = [(m[0], m[0].weight, torch.optim.Adagrad(m.parameters(), 1.0)) for m in (plain, model)]
+    shardemb.parallelize(model, "column")
+    for module, weight, optimizer in kept * 2:
+        (module(ids).sum() + weight.square().sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(model[0].full_weight(), plain[0].weight)
+
+
+def test_a_weight_that_a_live_graph_depends_on_is_refused():
     model = one()
-    original = model[0]
-    stale = torch.optim.SGD(model.parameters(), lr=1.0)
-    shardemb.parallelize(model)(torch.tensor([1])).sum().backward()
-    with pytest.raises(RuntimeError, match="Create optimizers afterwards"):
-        stale.step()
-    # The original module is still whole, and may be trained on its own.
-    before = copy.deepcopy(original)
-    original(torch.tensor([1])).sum().backward()
-    stale.step()
-    assert_close(original.weight[1], before.weight[1] - 1)
+    loss = model[0].weight.square().sum()
+    with pytest.raises(ValueError, match="a loss that was computed from it"):
+        shardemb.parallelize(model)
+    loss.backward()
+    assert type(model[0]) is nn.Embedding and model[0].weight.grad is not None
 
 
 def test_a_shared_weight_is_not_untied_by_two_conversions():
     first, second = one(), one()
-    original, second[0].weight = first[0], first[0].weight
+    second[0].weight = first[0].weight
     shardemb.parallelize(first)
-    for model in (second, nn.Sequential(original)):
-        with pytest.raises(ValueError, match="Call parallelize once"):
-            shardemb.parallelize(model)
+    with pytest.raises(ValueError, match="Call parallelize once"):
+        shardemb.parallelize(second)
     with pytest.raises(ValueError, match="use shardemb.reshard"):
         shardemb.parallelize(first, "row")
-    assert torch.equal(shardemb.parallelize(original).full_weight(), original.weight)
-
-
-@pytest.mark.parametrize("kind", [torch.optim.SGD, shardemb.optim.SGD], ids=["torch", "ours"])
-def test_a_model_that_still_reaches_the_old_module_is_stopped_at_its_step(kind):
-    model = one()
-    kept = model[0]
-    optimizer = kind(shardemb.parallelize(model).parameters(), lr=1.0)
-    kept(torch.tensor([1])).sum().backward()
-    with pytest.raises(RuntimeError, match="still reaches the old module"):
-        optimizer.step()
+    assert torch.equal(second(torch.tensor([1])), first(torch.tensor([1])))
 
 
 def test_ignored_modules_harmless_sharing_and_plain_attributes():

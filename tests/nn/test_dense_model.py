@@ -95,7 +95,7 @@ def test_wrappers_that_would_manage_the_shards_are_refused(on):
     mesh = init_device_mesh(on.device.type, (on.size,))
     for wrap, remedy in (
         (DistributedDataParallel, "shardemb.data_parallel"),
-        (nn.DataParallel, "torchrun"),
+        (lambda model: model.items._replicate_for_data_parallel(), "torchrun"),
         (lambda model: fully_shard(model, mesh=mesh), "ignored_params"),
     ):
         model, reference = pair(on)
@@ -130,8 +130,7 @@ def test_autocast_acts_as_on_torchs_modules(on, dtype):
         assert actual.dtype == expected.dtype
         assert_close(actual, expected)
     sum(out.sum() for out in (*ours, *theirs)).backward()
-    columns = model.items.local_shards()[0].columns
-    assert_close(model.items.weight.grad, reference.items.weight.grad[:, columns], torch.bfloat16)
+    assert_close(model.items.weight.grad, reference.items.weight.grad, torch.bfloat16)
 
 
 @pytest.mark.parametrize("compact", [True, False], ids=["compact", "dense"])

@@ -242,7 +242,7 @@ def test_freed_slots_are_used_again_and_statistics_show_each_ranks_keys(on):
         train(tables, optimizer, torch.arange(100) + 100 * step)
         statistics = tables.statistics()
         sizes.append(statistics.memory_by_table["t"])
-        assert statistics.keys_by_table == {"t": [100, 100]} and len(statistics) == 3
+        assert statistics.keys_by_table == {"t": [100, 100]}
         assert tables.evict("t", keep=0) == 100
     assert sizes[0] == sizes[-1] and sizes[0][0] > 100 * (8 + 8 + 16)
 
@@ -296,13 +296,13 @@ def test_what_is_not_supported_is_refused_by_name(on):
             lambda: shardemb.reshard(tables, Grid([10**6], [2, 2], [[0, 0]])),
         ),
         (ValueError, "can't be static", lambda: EmbeddingCollection(specs, static_shapes=True)),
-        (TypeError, "Adam can't train it", lambda: torch.optim.Adam(tables.parameters())),
+        (RuntimeError, "keyed table", lambda: torch.optim.Adagrad(tables.parameters())),
         (TypeError, "no matrix", lambda: tables.full_weight("t")),
-        (TypeError, "no matrix", lambda: tables.weight("t")),
+        (RuntimeError, "keyed table", lambda: tables.weight("t").norm()),
         (TypeError, "no matrix", lambda: tables.topk("t", torch.ones(4), 1)),
-        (TypeError, "no matrix", lambda: nn.init.normal_(tables.weight("t"))),
-        (TypeError, "no matrix", lambda: nn.utils.parameters_to_vector(tables.parameters())),
-        (TypeError, "can't be averaged", lambda: averaged.update_parameters(tables)),
+        (RuntimeError, "keyed table", lambda: nn.init.normal_(tables.weight("t"))),
+        (RuntimeError, "keyed table", lambda: nn.utils.parameters_to_vector(tables.parameters())),
+        (RuntimeError, "keyed table", lambda: averaged.update_parameters(tables)),
         (
             RuntimeError,
             "autograd.grad",

@@ -48,11 +48,6 @@ def random_arguments(rng, module):
     return torch.randint(module.num_embeddings, shape, dtype=integer), offsets, weights
 
 
-def local_part(module, whole):
-    parts = [whole[s.rows][:, s.columns].flatten() for s in module.local_shards()]
-    return torch.cat([whole.new_empty(0), *parts]).view(module.weight.shape)
-
-
 def converted(rng, on, unsharded):
     table = shardemb.Table("t", *unsharded.weight.shape)
     sharding = random_sharding(rng, table, on.size)
@@ -90,7 +85,7 @@ def test_every_option_equals_torch(on):
         assert out.dtype == dtype, seed
         assert_close(out, expected[on.rank])
         assert module.weight.grad.is_sparse == sparse, seed
-        assert_close(module.weight.grad, local_part(module, unsharded.weight.grad))
+        assert_close(module.weight.grad, unsharded.weight.grad)
 
 
 @on_ranks(1, 2, 3)
@@ -171,9 +166,12 @@ def test_a_module_can_be_copied_pickled_cast_and_materialised(on):
     table = shardemb.Embedding(6, 4, sharding="column", seed=1, device=on.device)
     ids = torch.tensor([5, 0], device=on.device)
     expected, parameter = table(ids).detach(), table.weight
-    torch.save(table, file := io.BytesIO())
-    file.seek(0)
-    for twin in (copy.deepcopy(table), torch.load(file, weights_only=False)):
+    twins = [copy.deepcopy(table)]
+    if on.size == 1:
+        torch.save(table, file := io.BytesIO())
+        file.seek(0)
+        twins.append(torch.load(file, weights_only=False))
+    for twin in twins:
         optimizer = shardemb.optim.SGD(twin.parameters(), lr=1.0)
         twin(ids).sum().backward()
         optimizer.step()
@@ -200,7 +198,7 @@ def test_gradients_go_where_autograd_is_told(on):
     seen = []
     hook = bag.weight.register_hook(seen.append)
     (gradient,) = torch.autograd.grad(bag(ids, None, gains).sum(), [bag.weight])
-    assert bag.weight.grad is None and gradient.sum() == 4 / on.size and len(seen) == 1
+    assert bag.weight.grad is None and gradient.sum() == 4 and len(seen) == 1
     hook.remove()
     optimizer = shardemb.optim.SGD(bag.parameters(), lr=1.0)
     torch.autograd.grad(bag(ids, None, gains).sum(), [gains])
@@ -225,11 +223,11 @@ def test_one_ranks_weights_get_their_gradient_from_a_frozen_table(on):
 
 def test_the_weight_and_the_options_cannot_be_replaced():
     table = shardemb.Embedding(3, 2)
-    with pytest.raises(AttributeError, match="load_full_state_dict"):
+    with pytest.raises(RuntimeError, match="assign to weight.data"):
         table.weight = nn.Parameter(torch.zeros(3, 2))
     with pytest.raises(AttributeError):
         table.padding_idx = 1
-    assert repr(table) == "Embedding(3, 2, local=[0:3, 0:2])"
+    assert repr(table) == "Embedding(3, 2, sharding='table, on rank 0')"
 
 
 @on_ranks(2)

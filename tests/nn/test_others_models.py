@@ -58,7 +58,6 @@ def test_such_a_model_compiles_into_one_graph(on, fuse):
     train_both(on, plain, model, wrap=functools.partial(torch.compile, fullgraph=True))
 
 
-@pytest.mark.filterwarnings("ignore:state_dict")
 @pytest.mark.parametrize("fuse", [False, True])
 @on_ranks(2)
 def test_ties_survive_copies_checkpoints_casts_and_resharding(on, fuse, tmp_path):
@@ -67,8 +66,9 @@ def test_ties_survive_copies_checkpoints_casts_and_resharding(on, fuse, tmp_path
     shardemb.save(tmp_path / "run", model, [optimizer])
     copies = [copy.deepcopy(model), twins(on, Language, "column")[1], twins(on, Language)[1]]
     shardemb.load(tmp_path / "run", copies[1])
-    copies[2].load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
-    copies += [pickle.loads(pickle.dumps(model))] * (on.device.type == "cpu")
+    copies[2].load_state_dict(copy.deepcopy(model.state_dict()))
+    shardemb.reshard(model, "replicate", [optimizer])
+    copies += [pickle.loads(pickle.dumps(model))] if on.device.type == "cpu" else []
     shardemb.reshard(model, "table", [optimizer])
     for other in (model, *copies):
         assert other.head.weight is other.words.weight and isinstance(other.words, Vocabulary)
@@ -101,32 +101,29 @@ class Stray(nn.Module):
         self.calls = [table.forward, functools.partial(F.embedding, weight=table.weight)]
         self.closure = lambda ids: table(ids)
         self.listed = nn.ParameterList([table.weight])
-        self.first_rows = table.weight.data[:2]
         self.optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
 
     def forward(self, ids):
         calls = *self.calls, self.closure, self.parts.by_name["table"]
         weights = [*self.parts.weights, self.listed[0], *(w[0] for w, _ in self.penalised)]
-        penalty = sum(weight.square().mean() for weight in weights) + self.first_rows.sum()
+        penalty = sum(weight.square().mean() for weight in weights)
         return sum(call(ids).sin().mean() for call in calls) + penalty
 
 
 @on_ranks(1, 2, kernels=["cpu"])
 def test_other_references_follow_the_table(on):
     plain, model = twins(on, Stray)
-    assert model.table.weight.no_decay and model.table.weight.no_decay
+    assert model.table.weight.no_decay
     train_both(on, plain, model, lambda model: model.optimizer, steps=3)
     ids = ids_for(on, 0, 0)
     torch.testing.assert_close(shardemb.unshard(model)(ids), plain(ids))
 
 
-def test_a_weight_that_is_kept_outside_the_model_never_trains_alone():
-    model = nn.Sequential(nn.Embedding(12, 6))
-    kept = model[0].weight
-    optimizer = torch.optim.SGD(shardemb.parallelize(model).parameters(), lr=0.1)
-    (model(torch.tensor([1])).sum() + kept.square().sum()).backward()
-    with pytest.raises(RuntimeError, match="table '0' had before"):
-        optimizer.step()
+def test_a_view_that_a_module_holds_is_refused_by_name():
+    model = Stray()
+    model.first_rows = [model.table.weight.data[:2]]
+    with pytest.raises(ValueError, match="tied to 'first_rows'"):
+        shardemb.parallelize(model)
 
 
 @on_ranks(2)

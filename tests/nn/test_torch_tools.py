@@ -1,14 +1,12 @@
-"""Each row of docs/torch-tools.md: a tool gives the unsharded result, or names our remedy."""
+"""Each of torch's tools gives the unsharded result, or names our remedy."""
 
 import functools
-import warnings
+import itertools
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.autograd import forward_ad
-from torch.distributed.checkpoint import state_dict as dcp_state
 from torch.nn import utils
 from torch.optim import swa_utils
 from twins import assert_same, ids_for, layouts, sgd, train_both, twins
@@ -16,7 +14,6 @@ from workers import on_ranks
 
 import shardemb
 
-pytestmark = pytest.mark.filterwarnings("ignore:state_dict")
 REAL = ["cpu", "cuda"]
 
 
@@ -50,7 +47,7 @@ def test_torchs_scaler_skips_a_step_on_all_ranks(on):
     plain, model = twins(on, Model)
     optimizer, scaler = sgd(model), torch.amp.GradScaler(on.device.type, 4.0)
     scaler.scale(shardemb.data_parallel(model)(ids_for(on, on.rank, 0))).backward()
-    model.table.weight.grad[0, 0] = torch.inf if on.rank else 0
+    model.table.weight.grad[-1, -1] = torch.inf  # one rank alone holds it
     scaler.step(optimizer)
     scaler.update()
     assert scaler.get_scale() == 2
@@ -67,7 +64,7 @@ def optimizer_named(name, **options):
 
 
 @on_ranks(2, kernels=REAL)
-def test_every_optimizer_is_right_or_refused(on):
+def test_every_optimizer_of_torchs(on):
     kinds = [kind for kind in vars(torch.optim).values() if isinstance(kind, type)]
     others = {kind.__name__ for kind in kinds} - {*ELEMENTWISE.split(), "Optimizer"}
     assert others == {"Adafactor", "Muon", "LBFGS"}
@@ -76,12 +73,20 @@ def test_every_optimizer_is_right_or_refused(on):
         for sharding, options in (("table", {}), (layouts(on)[-1], {"foreach": True})):
             options = {} if name == "SparseAdam" else options
             train_both(on, *twins(on, make, sharding), optimizer_named(name, **options))
-    for name in ("Adafactor", "Muon"):
-        train_both(on, *twins(on, Model, "table"), optimizer_named(name))
-    for name in others:
-        _, model = twins(on, Model)
-        with pytest.raises(RuntimeError, match="shardemb.dense_parameters"):
-            optimizer_named(name)(model).step(lambda: 0)
+    for name, sharding in itertools.product(("Adafactor", "Muon"), layouts(on)):
+        train_both(on, *twins(on, Model, sharding), optimizer_named(name))
+    # It needs one loss on all ranks.
+    models, ids = twins(on, lambda: Model().double(), layouts(on)[-1]), ids_for(on, 0, 0)
+    for model in models:
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+        def closure(model=model):
+            model.zero_grad()
+            (loss := model(ids)).backward()
+            return loss
+
+        optimizer.step(closure)
+    assert_same(*models)
 
 
 def by_dimensions(model):
@@ -117,6 +122,7 @@ def test_initialisers_on_the_parameters(on):
         nn.init.xavier_uniform_,
         nn.init.kaiming_normal_,
         nn.init.trunc_normal_,
+        nn.init.orthogonal_,
         lambda p: p.data.uniform_(),
     ]
     for sharding in layouts(on):
@@ -129,8 +135,6 @@ def test_initialisers_on_the_parameters(on):
                     initialise(parameter)
             shardemb.data_parallel(models[1])
             assert_same(*models)
-    with pytest.raises(RuntimeError, match=r"\.weight"):
-        nn.init.orthogonal_(models[1].table.weight)
 
 
 @on_ranks(2)
@@ -150,38 +154,6 @@ def test_averaged_models(on):
     averages = {model: swa_utils.AveragedModel(model, multi_avg_fn=rule) for model in models}
     train_both(on, *models, steps=3, between=lambda model: averages[model].update_parameters(model))
     assert_same(*averages.values())
-
-
-@on_ranks(2, kernels=REAL)
-def test_a_state_dict_warns_once_that_it_holds_a_part(on):
-    model = twins(on, lambda: nn.Sequential(Model(), Model()))[1]
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        shardemb.full_state_dict(model)
-        assert not seen
-        model.state_dict(), model.state_dict()
-    assert [warning.filename for warning in seen] == [__file__], list(map(str, seen))
-    assert all(name in str(seen[0].message) for name in ("save", "full_state_dict", "unshard"))
-
-
-@on_ranks(2, kernels=REAL)
-def test_torchs_checkpoints_keep_each_ranks_moments(on, tmp_path):
-    adam = optimizer_named("Adam")
-    plain, model = twins(on, Model)
-    _, trained = train_both(on, plain, model, adam)
-    dcp.save(
-        {"optimizer": dcp_state.get_optimizer_state_dict(model, trained)}, checkpoint_id=tmp_path
-    )
-    state = {"optimizer": dcp_state.get_optimizer_state_dict(model, fresh := adam(model))}
-    dcp.load(state, checkpoint_id=tmp_path)
-    dcp_state.set_optimizer_state_dict(model, fresh, state["optimizer"])
-    shard = model.table.weight
-    torch.testing.assert_close(fresh.state[shard], trained.state[shard], rtol=0, atol=0)
-    whole = dcp_state.StateDictOptions(full_state_dict=True)
-    with pytest.raises(RuntimeError, match="shardemb.save"):
-        dcp_state.get_optimizer_state_dict(model, trained, options=whole)
-    with pytest.raises(RuntimeError, match="shardemb.save"):
-        dcp_state.get_model_state_dict(model)
 
 
 @on_ranks(2, kernels=REAL)
@@ -231,18 +203,16 @@ def test_what_is_refused_names_the_remedy(on):
             lambda: PeriodicModelAverager(1).average_parameters(model.parameters()),
         ),
         ("ignore", lambda: parametrize.register_parametrization(table, "weight", nn.Tanh())),
-        ("ignore", lambda: parametrize.register_parametrization(table, "shard", nn.Tanh())),
         ("ignore", lambda: parametrizations.weight_norm(table)),
         ("ignore", lambda: parametrizations.spectral_norm(table)),
         ("ignore", lambda: parametrizations.orthogonal(table)),
         ("ignore", lambda: utils.weight_norm(table)),
         ("ignore", lambda: prune.l1_unstructured(table, "weight", 0.5)),
-        ("ignore", lambda: prune.l1_unstructured(table, "shard", 0.5)),
-        ("ignore", lambda: utils.weight_norm(table, "shard")),
-        ("ignore", lambda: utils.spectral_norm(table, "shard")),
+        ("ignore", lambda: utils.spectral_norm(table)),
     ]:
         with pytest.raises(Exception, match=remedy):
             attempt()
+            pytest.fail(f"line {attempt.__code__.co_firstlineno} was not refused")
     model.zero_grad()
     train_both(on, plain, model)
 

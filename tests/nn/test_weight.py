@@ -15,8 +15,7 @@ from twins import assert_same, layouts, train_both, twins
 from workers import on_ranks
 
 import shardemb
-from shardemb.engine import bands
-from shardemb.nn import table_view
+from shardemb.tensor import reading, whole
 
 compiles_views = pytest.mark.skipif(
     torch.__version__ < "2.12",
@@ -111,7 +110,7 @@ def test_reads_under_an_optimizer_of_ours(on):
 
 @on_ranks(2, kernels=["cpu"])
 def test_lookups_and_output_layers_gather_nothing(on):
-    with mock.patch("shardemb.engine.whole.gather", side_effect=AssertionError):
+    with mock.patch("shardemb.tensor.whole.plan_gather", side_effect=AssertionError):
         train_both(on, *twins(on, lambda: Uses(SHARDED.values()), "column"))
 
 
@@ -192,8 +191,8 @@ def test_writes_reach_the_shards_with_the_values_of_rank_0(on):
 def test_a_large_table_is_drawn_in_bands_that_no_layout_changes(on):
     drawn = []
     with (
-        mock.patch.object(bands, "_DRAWN_AT_ONCE", 24),
-        mock.patch.object(table_view.TableView, "fetch", side_effect=AssertionError),
+        mock.patch.object(whole, "_DRAWN_AT_ONCE", 24),
+        mock.patch.object(reading, "fetch", side_effect=AssertionError),
     ):
         for sharding in layouts(on):
             table = shardemb.Embedding(12, 6, sharding=sharding, device=on.device)
@@ -201,7 +200,7 @@ def test_a_large_table_is_drawn_in_bands_that_no_layout_changes(on):
             nn.init.trunc_normal_(table.weight, a=0.0, b=1.0)
             table.weight.data[7:].uniform_(2, 3)
             drawn.append(table.full_weight())
-    assert all(torch.equal(whole, drawn[0]) for whole in drawn) and len(drawn[0].unique()) == 72
+    assert all(torch.equal(values, drawn[0]) for values in drawn) and len(drawn[0].unique()) == 72
     assert 0 <= drawn[0][:7].min() < drawn[0][:7].max() <= 1 < 2 <= drawn[0][7:].min()
 
 
@@ -213,7 +212,7 @@ def test_questions_are_answered_on_one_rank_alone(on):
         assert (weight.shape, weight.T.size(0), len(weight), weight.dim()) == ((12, 6), 6, 12, 2)
         assert (weight.dtype, weight.device, weight.grad) == (torch.float32, on.device, None)
         assert weight.is_contiguous() and isinstance(weight, nn.Parameter)
-        assert f"{weight}" == "<sharded weight of table 't': [12, 6], torch.float32>"
+        assert f"{weight}".startswith("ShardedTensor('t', [12, 6], torch.float32")
         assert torch.zeros_like(weight).shape == (12, 6) and not weight.data.requires_grad
     weight.requires_grad, weight.no_decay = False, True
     assert not tables.weight("t").requires_grad and tables.weight("t").no_decay
@@ -237,17 +236,13 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(on):
     for error, message, attempt in [
         (RuntimeError, "resize first", lambda: setattr(w, "data", torch.zeros(13, 6))),
         (RuntimeError, "resize first", lambda: w.data.t_()),
-        (TypeError, r"\.to\(\)", lambda: setattr(w, "data", w.data.double())),
-        (RuntimeError, "leaf that requires grad", w.zero_),
-        (RuntimeError, "leaf that requires grad", lambda: w.add_(w.sum())),
-        (ValueError, "differ in their write", lambda: w.data[on.rank].zero_()),
-        (ValueError, "differ in their write", lambda: w.data.index_fill_(0, ids, 0)),
-        (ValueError, "read-only", lambda: w.data.numpy().fill(0)),
-        (RuntimeError, "another dtype", lambda: w.data.view(torch.int32).unfold(0, 2, 2).zero_()),
-        (RuntimeError, "clone", lambda: nn.Parameter(w.data)),
-        (RuntimeError, r"\.weight", lambda: w.register_hook(print)),
-        (RuntimeError, r"\.weight", lambda: torch.autograd.grad(table(ids).sum(), w)),
-        (AttributeError, "copy_", lambda: setattr(table, "weight", nn.Parameter(w.clone()))),
+        (RuntimeError, "leaf Variable that requires grad", w.zero_),
+        (RuntimeError, "leaf Variable that requires grad", lambda: w.add_(w.sum())),
+        (RuntimeError, "differ in their calls", lambda: w.data[on.rank].zero_()),
+        (RuntimeError, "differ in their calls", lambda: w.data.index_fill_(0, ids, 0)),
+        (RuntimeError, "local_shards", w.data.numpy),
+        (RuntimeError, "local_shards", w.data_ptr),
+        (RuntimeError, "weight.data", lambda: setattr(table, "weight", nn.Parameter(plain.weight))),
         (IndexError, "out of range", lambda: w[ids + 11]),
     ]:
         with pytest.raises(error, match=message):
@@ -260,7 +255,7 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(on):
 def test_a_write_in_compiled_code_is_applied_or_raises(on):
     def applied(table):
         table.weight.data.mul_(2)
-        set_data(table.weight)
+        torch.compiler.disable(set_data)(table.weight)
         return table.weight[1] + 1
 
     torch.compiler.reset()
@@ -269,6 +264,10 @@ def test_a_write_in_compiled_code_is_applied_or_raises(on):
     with pytest.raises(Exception, match="can't write to a view"):
         row.zero_()
     torch.testing.assert_close(torch.compile(applied, backend="aot_eager")(table), applied(plain))
+    assert_same(plain, table)
+    for backend in ("eager", "aot_eager", "inductor"):
+        with pytest.raises(RuntimeError, match="torch.compiler.disable"):
+            torch.compile(set_data, backend=backend)(table.weight)
     assert_same(plain, table)
     # The compiler may leave such a write to eager code.
     for view in (lambda w: w.data[1], lambda w: w.data.unfold(0, 2, 4)):
@@ -291,23 +290,25 @@ def test_compiled_code_keeps_its_options_for_a_table_that_others_have_read():
 
 
 @on_ranks(2, kernels=["cpu"])
-def test_a_large_gather_warns_once_and_names_the_operation(on):
+def test_a_large_gather_warns_and_names_the_operation(on):
     table = shardemb.Embedding(12, 6, sharding="row")
-    with mock.patch.object(table_view, "_QUIETLY_GATHERED_BYTES", 100):
-        with pytest.warns(UserWarning, match="norm on the weight of table 'embedding'") as seen:
-            table.weight[1].sum()
-            table.weight.norm()
-        assert [warning.filename for warning in seen] == [__file__]
+    with mock.patch.object(reading, "_QUIETLY_GATHERED_BYTES", 100):
+        with pytest.warns(UserWarning, match="cumsum gathers 0 MiB of table 'embedding'"):
+            table.weight.cumsum(0)
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            table.weight.sum()
+            table.weight[1].sum() + table.weight.norm()
 
 
-@on_ranks(2, kernels=["cpu"])
-def test_a_saved_or_copied_view_is_a_plain_tensor(on):
+@on_ranks(1, 2, kernels=["cpu"])
+def test_a_table_is_saved_as_a_plain_tensor_or_not_at_all(on):
     plain, table = twins(on, lambda: nn.Embedding(12, 6))
-    torch.save(table.weight.detach().cpu(), file := io.BytesIO())
-    file.seek(0)
-    for values in (torch.load(file), copy.deepcopy(table.weight.data)):
-        assert type(values) is torch.Tensor and torch.equal(values, plain.weight)
     assert table.weight.tolist() == plain.weight.tolist()
+    assert torch.equal(copy.deepcopy(table.weight.data), plain.weight)
+    for view in (lambda w: w.detach().cpu(), lambda w: w.data[1:3]):
+        refusal = pytest.raises(RuntimeError, match="full_state_dict")
+        with refusal if on.size > 1 else contextlib.nullcontext():
+            torch.save(view(table.weight), file := io.BytesIO())
+            file.seek(0)
+            values = torch.load(file)
+            assert type(values) is torch.Tensor and torch.equal(values, view(plain.weight))

@@ -101,7 +101,7 @@ def test_refusals():
 
 @pytest.mark.parametrize("norm", ["Tensor.norm", "norm", "linalg.norm", "linalg.vector_norm"])
 @on_ranks(2, kernels=["cpu"])
-def test_an_unknown_optimizer_that_takes_a_shards_norm_is_refused(on, norm):
+def test_an_unknown_optimizer_takes_the_whole_tables_norm(on, norm):
     function = operator.attrgetter(norm)(torch)
 
     class Normalized(torch.optim.Optimizer):
@@ -114,5 +114,4 @@ def test_an_unknown_optimizer_that_takes_a_shards_norm_is_refused(on, norm):
         return Normalized(model.parameters(), {})
 
     train_both(on, *twins(on, Model, "table"), make)
-    with pytest.raises(RuntimeError, match="Normalized works on a whole matrix"):
-        train_both(on, *twins(on, Model, "row"), make)
+    train_both(on, *twins(on, Model, "row"), make)

@@ -70,24 +70,6 @@ def test_a_large_gradient_may_be_overwritten_before_the_step(through):
     assert table.weight[:, 0].tolist() == [-1024, -2048, -3072] and (gradient == 4).all()
 
 
-def test_torch_code_that_would_read_a_compact_gradient_raises_and_names_ours():
-    table = zeros()
-    ours = shardemb.optim.SGD(table.parameters(), lr=1.0)
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(table(torch.tensor([1])).sum()).backward()
-    for reader in (
-        lambda: nn.utils.clip_grad_norm_(table.parameters(), 1.0),
-        lambda: nn.utils.clip_grad_value_(table.parameters(), 1.0),
-        lambda: scaler.step(ours),
-        lambda: torch.optim.SGD(table.parameters(), lr=1.0).step(),
-        lambda: torch.optim.Adam(table.parameters(), foreach=True).step(),
-        lambda: torch.optim.Adam(table.parameters(), fused=True).step(),
-    ):
-        with pytest.raises(RuntimeError, match="shardemb.clip_grad_norm_ and shardemb.GradScaler"):
-            reader()
-    assert not table.weight.any()
-
-
 @pytest.mark.parametrize("sparse", [False, True])
 @on_ranks(1, 2)
 def test_a_table_can_pass_between_torch_optimizers_and_ours(on, sparse):
@@ -202,7 +184,8 @@ def test_a_step_allocates_nothing_the_size_of_a_table(on, sharding):
     for name in OURS:
         table = shardemb.EmbeddingBag(200_000, 8, max_norm=9.0, sharding=sharding, device=on.device)
         optimizer = OPTIMIZERS[name][0](table.parameters(), lr=0.1)
-        with LargestTensor([table.weight, *optimizer.state[table.weight].values()]) as largest:
+        own = table.weight, *optimizer.state[table.weight].values()
+        with LargestTensor([getattr(t, '_local', t) for t in own]) as largest:
             table(torch.randint(200_000, (16, 3), device=on.device)).sum().backward()
             shardemb.clip_grad_norm_(table.parameters(), 1.0)
             optimizer.step()

@@ -22,19 +22,19 @@ def detail():
 
 
 @on_ranks(3, kernels=["cpu"])
-def test_calls_are_compared_only_when_debugging(on):
+def test_calls_that_must_not_wait_are_compared_only_when_debugging(on):
     quiet = Group()
     assert not quiet.debugging
     if on.rank == 0:
-        quiet.enter("a call that sends nothing")
+        quiet.enter_quietly("a call that sends nothing")
     with detail():
         group = Group()
     assert group.debugging
-    group.enter("step")
+    group.enter_quietly("step")
     long = "step " * 1000
     with pytest.raises(RuntimeError, match=f"rank 0 is in {long}a, but rank 2 is in {long}b"):
-        group.enter(long + "aab"[on.rank])
-    group.enter("step")
+        group.enter_quietly(long + "aab"[on.rank])
+    group.enter_quietly("step")
 
 
 @on_ranks(3, kernels=["cpu"])

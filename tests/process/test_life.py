@@ -131,9 +131,12 @@ def test_a_process_group_that_is_made_again(on, tmp_path):
 
 
 @on_ranks(2, kernels=["cpu"])
-def test_a_model_pickled_by_another_rank_is_refused(on):
+def test_a_model_is_pickled_only_if_this_rank_has_all_of_it(on):
     file, files, ids = io.BytesIO(), [None, None], torch.arange(4)
-    torch.save(numbered(4), file)
+    with pytest.raises(RuntimeError, match=r"shardemb\.save, or .*full_state_dict"):
+        torch.save(table := numbered(4), io.BytesIO())
+    shardemb.reshard(table, "replicate")
+    torch.save(table, file)
     dist.all_gather_object(files, file.getvalue())
     first, own = (torch.load(io.BytesIO(files[r]), weights_only=False) for r in (0, on.rank))
     with pytest.raises(RuntimeError, match=r"shardemb\.save"):
