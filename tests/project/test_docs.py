@@ -15,8 +15,9 @@ from workers import on_ranks
 import shardemb
 
 PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in ROOT.glob("docs/*.md")}
-PAGES["README.md"] = (ROOT / "README.md").read_text()
+PAGES |= {name: (ROOT / name).read_text() for name in ("README.md", "CHANGELOG.md")}
 CODE = {page: re.findall(r"```python\n(.*?)```", text, re.S) for page, text in PAGES.items()}
+CITED = re.compile(r"docs/[\w-]+\.md")
 
 # What a page takes for granted.
 SHARDED = """
@@ -35,13 +36,11 @@ GIVEN = {
 shards = [torch.ones(3, 5, device=device), torch.ones(2, 8, device=device)]
 send, shapes = [shards] * 2, [[(3, 5), (2, 8)]] * 2
 part, sizes = torch.ones(2, 3, device=device), [2, 2]
-model, loader = shardemb.Embedding(4, 2), [torch.tensor([1])] * (1 + rank)
-""",
-    "docs/from-dataparallel.md": """
+loader = [torch.tensor([1])] * (1 + rank)
 class Summed(torch.nn.Sequential):
     def forward(self, ids):
         return super().forward(ids).sum()
-model = Summed(torch.nn.Embedding(4, 2), torch.nn.Linear(2, 1)).to(device)
+model = Summed(shardemb.Embedding(4, 2), torch.nn.Linear(2, 1)).to(device)
 batch, dims, batch_size = {"ids": torch.arange(3, device=device)}, {"ids": 0}, 3
 """,
 }
@@ -77,6 +76,15 @@ def test_every_link_leads_somewhere():
         target = (ROOT / page).parent / file if file else ROOT / page
         assert target.exists(), (page, file)
         assert not anchor or anchor in anchors(target.read_text()), (page, file, anchor)
+
+
+def test_every_page_is_listed_and_every_cited_page_exists():
+    pages = {page for page in PAGES if page.startswith("docs/")}
+    assert pages == set(CITED.findall(PAGES["README.md"]))
+    folders = "benchmarks", "examples", "shardemb", "tests", "tools"
+    sources = [ROOT / "setup.py", *(p for name in folders for p in (ROOT / name).rglob("*.py"))]
+    cited = {(path, page) for path in sources for page in CITED.findall(path.read_text())}
+    assert [(path, page) for path, page in sorted(cited) if page not in pages] == []
 
 
 PUBLIC = {name: getattr(shardemb, name) for name in shardemb.__all__ if name != "optim"}
