@@ -55,7 +55,7 @@ def listed(optimizers: Optimizers) -> list[Optimizer]:
 
 
 def was_saved_as(name: str, saved: str) -> bool:
-    """Some checkpoints of version 1 have an optimizer under the name of a trainer's wrapper around it."""
+    """Some checkpoints of version 1 name the trainer's wrapper around an optimizer instead."""
     return saved in (name, _WRAPPERS[0], f"Lightning{name}")
 
 

@@ -39,12 +39,13 @@ def reshard(
 
     `sharding` is as for `parallelize`, but tables that a dict leaves out stay. Each Parameter stays
     the same object. The state of shardemb's optimizers always moves. That of torch's moves if they
-    are given, and otherwise stays right, but makes each step slow. What changes owner travels in one all-to-all, or in as few as keep each rank's
-    send and receive buffers together within `max_bytes`.
+    are given, and otherwise stays right, but makes each step slow. What changes owner travels in
+    one all-to-all, or in as few as keep each rank's send and receive buffers together within
+    `max_bytes`.
 
     Every rank raises the same error, and nothing has then changed: ValueError for a bad layout,
-    RuntimeError if a table has a gradient, and MemoryError if
-    the new shards don't fit beside the old. Ctrl-C takes effect when the call has ended.
+    RuntimeError if a table has a gradient, and MemoryError if the new shards don't fit beside the
+    old. Ctrl-C takes effect when the call has ended.
 
         shardemb.reshard(model, {"item": "row", "user*": "table"}, [optimizer])
     """
@@ -198,7 +199,7 @@ def _lags(optimizer: Optimizer, table: ShardedTable) -> bool:
 def _holders(
     tables: Iterable[ShardedTable], given: Sequence[Optimizer]
 ) -> dict[ShardedTable, list[tuple[Optimizer, dict[str, Any]]]]:
-    """The optimizers that hold each table, of those given and of shardemb's, and its param group in each."""
+    """For each table: the given optimizers and shardemb's that hold it, each with the param group."""
     by_parameter = {id(table.parameter): table for table in tables}
 
     def others() -> list[Optimizer]:

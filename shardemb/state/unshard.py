@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -154,6 +156,14 @@ class _Unsharding:
                     memo[id(value)] = value.detach().clone()
         for module in modules:
             memo[id(module)] = memo[id(wrappers.inside(module))]
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            copy.deepcopy(tensor, memo)
+        copied = dict(memo)
+        for module in modules:
+            # `deepcopy` keeps a function as it is, and so it would still use the sharded model.
+            for value in private.tree_leaves(wrappers.unwrapped(vars(module))):
+                if isinstance(value, FunctionType):
+                    memo[id(value)] = _for_the_copy(value, copied)
         for module in modules:
             if module is wrappers.inside(module):
                 self._fill(module, memo[id(module)])
@@ -195,6 +205,38 @@ class _Unsharding:
         elif not wrappers.is_copied_whole(module):
             state = wrappers.unwrapped(module.__getstate__())
             plain.__setstate__(copy.deepcopy(state, self.memo))
+
+
+def _for_the_copy(value: Any, copied: dict[int, Any], depth: int = 4) -> Any:
+    """A function, or what it holds, with the copy's modules and tensors in place of the model's.
+
+    All else stays shared, and so does what lies deeper, since a closure may hold itself.
+    """
+
+    def new(item: Any) -> Any:
+        return _for_the_copy(item, copied, depth - 1)
+
+    kind = type(value)
+    if isinstance(value, (nn.Module, torch.Tensor)) or depth < 0:
+        return copied.get(id(value), value)
+    if kind is MethodType and (owner := new(value.__self__)) is not value.__self__:
+        return getattr(type(owner), value.__name__, value.__func__).__get__(owner)
+    if kind is functools.partial and (call := new(was := (value.func, value.args))) is not was:
+        return kind(call[0], *call[1], **new(value.keywords))
+    if kind in (list, tuple, dict):
+        before = list(value.values() if kind is dict else value)
+        if list(map(id, items := list(map(new, before)))) != list(map(id, before)):
+            return dict(zip(value, items, strict=True)) if kind is dict else kind(items)
+    if kind is FunctionType:
+        cells = [cell for cell in value.__closure__ or () if cell != CellType()]
+        held = value.__defaults__, value.__kwdefaults__, *(cell.cell_contents for cell in cells)
+        if (replaced := new(held)) is not held:
+            own = dict(zip(map(id, cells), map(CellType, replaced[2:]), strict=True))
+            closure = tuple(own.get(id(cell), cell) for cell in value.__closure__ or ())
+            function = FunctionType(value.__code__, value.__globals__, None, replaced[0], closure)
+            function.__kwdefaults__ = replaced[1]
+            return function
+    return value
 
 
 def _besides_tables(module: ShardedModule) -> list[str]:

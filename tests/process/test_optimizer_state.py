@@ -1,58 +1,94 @@
-"""An optimizer's own state dict belongs to the rank that made it."""
+"""An optimizer's state dict is that of the plain model's optimizer."""
 
 import copy
+import pickle
 
 import pytest
 import torch
-import torch.distributed as dist
+from support import assert_close
+from torch import nn
 from workers import on_ranks
 
 import shardemb
 
-KINDS = {"ours": shardemb.optim.Adagrad, "torch": torch.optim.Adam}
+# An optimizer of the sharded table, and that of the plain one.
+KINDS = {
+    "our Adagrad": (shardemb.optim.Adagrad, torch.optim.Adagrad),
+    "our SparseAdam": (shardemb.optim.SparseAdam, torch.optim.SparseAdam),
+    "Adam": (torch.optim.Adam, torch.optim.Adam),
+    "Adafactor": (torch.optim.Adafactor, torch.optim.Adafactor),
+}
+each_kind = pytest.mark.parametrize("name", KINDS)
 
 
-def trained(kind, sharding):
-    table = shardemb.Embedding(8, 4, sharding=sharding, seed=0)
-    optimizer = kind(table.parameters(), lr=0.1)
-    step(table, optimizer)
-    states = [None] * dist.get_world_size()
-    dist.all_gather_object(states, optimizer.state_dict())
-    return table, optimizer, states
+def make(name, sharding=None):
+    torch.manual_seed(0)
+    table = nn.Embedding(8, 4, sparse="Sparse" in name, dtype=torch.float64)
+    if sharding:
+        shardemb.parallelize(table, sharding)
+    return table, KINDS[name][sharding is None](table.parameters(), lr=0.1)
 
 
-def step(table, optimizer):
-    optimizer.zero_grad()
-    table(torch.tensor([0, 0, 7])).square().sum().backward()
-    optimizer.step()
+def step(*runs):
+    for table, optimizer in runs:
+        table(torch.tensor([0, 0, 7])).pow(3).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("name", KINDS)
+def resumed(name, sharding, source):
+    run = make(name, sharding)
+    for ours, theirs in zip(run, source, strict=True):
+        ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    return run
+
+
+def assert_train_alike(first, *others):
+    step(first, *others)
+    for table, _ in others:
+        assert_close(table.full_weight(), first[0].weight)
+
+
+@each_kind
 @on_ranks(2, kernels=["cpu"])
-def test_another_ranks_state_is_refused_and_ones_own_resumes(on, name):
-    table, optimizer, states = trained(KINDS[name], "row")
-    before, twin = copy.deepcopy(optimizer.state[table.weight]), copy.deepcopy(table)
-    with pytest.raises(ValueError, match=r"shardemb\.save"):
-        optimizer.load_state_dict(states[1 - on.rank])
-    torch.testing.assert_close(optimizer.state[table.weight], before)
+def test_it_has_the_plain_keys_and_shapes_and_is_local(on, name):
+    def shapes(optimizer):
+        return {k: torch.as_tensor(v).shape for k, v in optimizer.state_dict()["state"][0].items()}
 
-    # No hook reaches one of torch's optimizers before its first step.
-    fresh = KINDS[name](twin.parameters(), lr=0.1)
-    with pytest.raises(ValueError, match=r"shardemb\.save"):
-        fresh.load_state_dict(states[1 - on.rank])
-        step(twin, fresh)
-    fresh.load_state_dict(states[on.rank])
-    step(twin, fresh)
-    step(table, optimizer)
-    assert torch.equal(twin.weight, table.weight)
-    assert fresh.param_groups[0].keys() >= optimizer.defaults.keys()
-    assert not any("shardemb" in key for key in fresh.param_groups[0])
+    plain, sharded = make(name), make(name, "row")
+    step(plain, sharded)
+    if on.rank == 1:
+        assert shapes(sharded[1]) == shapes(plain[1])
+        assert sharded[1].state_dict()["param_groups"][0].keys() == {*sharded[1].defaults, "params"}
+        sharded[1].load_state_dict(sharded[1].state_dict())
+    assert_train_alike(plain, sharded)
+
+
+@each_kind
+@on_ranks(2, kernels=["cpu"])
+def test_sharded_and_whole_state_resume_in_any_layout(on, name, tmp_path):
+    plain, sharded = make(name), make(name, "row")
+    step(plain, sharded)
+    runs = [resumed(name, layout, run) for layout in ("row", "column") for run in (plain, sharded)]
+    assert_train_alike(plain, *runs)
+    shardemb.save(tmp_path, *runs[0])
+    shardemb.load(tmp_path, *runs[1])
+    for table, optimizer in runs[2:]:
+        shardemb.reshard(table, "column", optimizer)
+    for table, optimizer in runs[1:]:
+        state = optimizer.state[table.weight].values()
+        assert all(v._place == table.weight._place for v in state if v.shape == (8, 4))
+    assert_train_alike(plain, *runs)
 
 
 @on_ranks(2, kernels=["cpu"])
-def test_rank_0s_state_serves_where_all_ranks_have_the_same(on):
-    for kind, sharding in ((torch.optim.Adam, "replicate"), (torch.optim.SGD, "row")):
-        _, optimizer, states = trained(kind, sharding)
-        states[0]["param_groups"][0]["lr"] = 0.5
-        optimizer.load_state_dict(states[0])
-        assert optimizer.param_groups[0]["lr"] == 0.5
+def test_rank_0s_state_is_pickled_only_where_all_ranks_have_the_same(on):
+    for name in ("our Adagrad", "Adam"):
+        cut, replicated, plain = make(name, "row"), make(name, "replicate"), make(name)
+        step(cut, replicated, plain)
+        with pytest.raises(RuntimeError, match=r"shardemb\.save"):
+            pickle.dumps(cut[1].state_dict())
+        box = [pickle.dumps(replicated[1].state_dict())]
+        torch.distributed.broadcast_object_list(box)
+        cut[1].load_state_dict(pickle.loads(box[0]))
+        assert_train_alike(plain, cut)

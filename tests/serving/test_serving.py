@@ -313,9 +313,7 @@ def test_errors_reach_every_rank_and_leave_the_old_file_whole(on, tmp_path):
 
 
 @on_ranks(2, kernels=["cpu"])
-def test_export_keeps_a_files_permissions_and_warns_of_ranks_that_differ(on, tmp_path):
+def test_export_keeps_a_files_permissions(on, tmp_path):
     (path := tmp_path / "model").touch(0o600)
-    torch.manual_seed(on.rank)
-    with pytest.warns(UserWarning, match="differ in the Parameter '1.weight'"):
-        shardemb.export(path, nn.Sequential(shardemb.Embedding(4, 2), nn.Linear(2, 1)))
-    assert path.stat().st_mode & 0o777 == 0o600
+    shardemb.export(path, shardemb.Embedding(4, 2))
+    assert path.stat().st_size and path.stat().st_mode & 0o777 == 0o600

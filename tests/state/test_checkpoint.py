@@ -29,7 +29,7 @@ def assert_same(actual, expected):
 def restarted(training, on, group):
     """The same training with a new model and optimizer, on other ranks and in another layout."""
     again = copy.copy(training)
-    again.on, mean = on, training.module._tables["shard_t0"].mean
+    again.on, mean = on, training.module.held_tables()[0].table.mean
     again.scale = 1 / on.size if mean else 1
     again.model = again.module = shardemb.EmbeddingCollection(
         training.tables,
@@ -187,8 +187,6 @@ def test_torch_state_may_be_sparse_absent_or_empty(on, tmp_path):
     first, second = make("column"), make("row")
     for _ in range(2):  # the first time, the saved optimizer has no state but the loading one has
         train(*second)
-        if on.rank == 2:
-            first[1].state.clear()
         shardemb.save(tmp_path, *first)
         shardemb.load(tmp_path, *second)
         for run in (first, second):
@@ -219,6 +217,15 @@ def flip_a_bit(file):
     file.write_bytes(data)
 
 
+def own_values(model, optimizers):
+    """Comparing sharded tensors is collective, and the ranks may have different optimizers."""
+    states = [
+        model.state_dict(),
+        *(s for o in optimizers for s in o.state_dict()["state"].values()),
+    ]
+    return [{key: getattr(v, "_local", v) for key, v in state.items()} for state in states]
+
+
 @on_ranks(2, kernels=CPU)
 def test_a_damaged_or_mismatched_checkpoint_changes_nothing(on, tmp_path):
     good, path = tmp_path / "good", tmp_path / "bad"
@@ -228,10 +235,10 @@ def test_a_damaged_or_mismatched_checkpoint_changes_nothing(on, tmp_path):
     shardemb.save(good, *saved)
 
     def refused(error, message, model, optimizers, path=good):
-        before = copy.deepcopy((model.state_dict(), [o.state_dict()["state"] for o in optimizers]))
+        before = copy.deepcopy(own_values(model, optimizers))
         with pytest.raises(error, match=message):
             shardemb.load(path, model, optimizers)
-        assert_same((model.state_dict(), [o.state_dict()["state"] for o in optimizers]), before)
+        assert_same(own_values(model, optimizers), before)
 
     model, optimizers = build(on.device, "row")
     refused(FileNotFoundError, "no checkpoint at .*bad", model, optimizers, path)
@@ -277,8 +284,14 @@ def test_what_could_not_be_loaded_is_not_saved(on, tmp_path):
         arguments = {"path": tmp_path / "run", "model": model, "optimizers": optimizers}
         with pytest.raises(error, match=message):
             shardemb.save(**arguments | (bad if on.rank else {}))
-    with pytest.raises(ValueError, match="Adafactor's state for table 'items.weight'"):
-        shardemb.save(tmp_path, model, torch.optim.Adafactor(model.parameters()))
+    other = torch.optim.SGD(model.parameters())
+    for state, message in (
+        ([torch.zeros_like(model.items.weight)], "SGD's state for table 'items.weight'.*'history'"),
+        (torch.tensor(float(on.rank)), "differ in the state of 'items.weight' in SGD"),
+    ):
+        other.state[model.items.weight]["history"] = state
+        with pytest.raises(ValueError, match=message):
+            shardemb.save(tmp_path, model, other)
     assert not list(tmp_path.iterdir())
 
 

@@ -1,8 +1,5 @@
 """State that is easy to lose on the way through a checkpoint."""
 
-import copy
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -68,16 +65,17 @@ def test_a_full_state_dict_is_not_loaded_into_meta_tensors():
 
 
 @on_ranks(2, kernels=["cpu"])
-def test_a_loaded_optimizer_follows_a_reshard_that_was_not_given_it(on, tmp_path):
+def test_whole_state_of_a_torch_optimizer_is_sharded_by_a_load(on, tmp_path):
     model = shardemb.Embedding(2, 1, sharding="row")
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-    optimizer.state[model.weight]["momentum_buffer"] = torch.full((1, 1), float(on.rank))
+    optimizer.state[model.weight]["momentum_buffer"] = torch.tensor([[0.0], [1.0]])
     shardemb.save(tmp_path, model, [optimizer])
     with pytest.raises(ValueError, match="ranks differ in the path"):
         shardemb.load(tmp_path / "absent" if on.rank else tmp_path, model)
     shardemb.load(tmp_path, model, [optimizer])
+    assert optimizer.state[model.weight]["momentum_buffer"]._local == on.rank
     shardemb.reshard(model, shardemb.Grid([1, 1], [1], [[1], [0]]))
-    assert optimizer.state[model.weight]["momentum_buffer"] == 1 - on.rank
+    assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[0], [1]]
 
 
 @on_ranks(1, 2, kernels=["cpu"])
@@ -96,46 +94,30 @@ def test_rowwise_state_reaches_every_block_of_a_row(on, tmp_path):
     shardemb.save(tmp_path, *first)
     shardemb.load(tmp_path, *second)
     state = second[1].state_dict()["state"][0]["rowwise_sum"]
-    assert state.tolist() == ([1] * 12 if on.rank == 0 else [])
+    assert state.tolist() == [1] * 6
+    assert state._local.tolist() == ([1] * 12 if on.rank == 0 else [])
     for run in (first, second):
         step(*run)
     torch.testing.assert_close(second[0].full_weight(), first[0].full_weight())
 
 
+@pytest.mark.parametrize("write", [shardemb.save, shardemb.async_save, shardemb.export])
 @on_ranks(2, kernels=["cpu"])
-def test_dense_layers_that_have_drifted_apart_are_named(on, tmp_path):
+def test_dense_layers_that_have_drifted_apart_are_refused_before_any_write(on, tmp_path, write):
+    def written():
+        torch.distributed.barrier()
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    torch.manual_seed(0)
     model = nn.Sequential(shardemb.Embedding(4, 2), nn.Linear(2, 2), nn.BatchNorm1d(2))
     model[2].running_mean += on.rank  # buffers may differ
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        shardemb.save(tmp_path, model)
+    model[1].weight.data *= 1 + on.rank * 2**-23  # and Parameters by rounding
+    if pending := write(tmp_path / "old", model):
+        pending.result()
+    before = written()
     for layer in model[1:]:
-        layer.bias.data[0] += on.rank * 1e-6
-    with pytest.warns(UserWarning, match="Parameter '1.bias'.*data_parallel") as caught:
-        shardemb.save(tmp_path, model)
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-@on_ranks(2, kernels=["cpu"])
-def test_another_ranks_optimizer_state_is_not_saved_or_moved_but_can_be_replaced(on, tmp_path):
-    model = shardemb.Embedding(4, 2, sharding="row")
-    trained, fresh = (torch.optim.Adam(model.parameters()) for _ in range(2))
-    model(torch.tensor([0, 3])).sum().backward()
-    trained.step()
-    trained.zero_grad()
-    shardemb.save(tmp_path, model, trained)
-    box = [trained.state_dict()]
-    torch.distributed.broadcast_object_list(box)
-    if on.rank == 1:
-        with pytest.raises(ValueError, match="the optimizer's state dict is for"):
-            fresh.load_state_dict(box[0])
-    # A copy has none of our hooks yet, and is checked late.
-    model, fresh = copy.deepcopy((model, fresh))
-    fresh.load_state_dict(box[0])
-    with pytest.raises(ValueError, match="rank 1: the optimizer's state dict is for"):
-        shardemb.save(tmp_path, model, fresh)
-    with pytest.raises(ValueError, match="rank 1: the optimizer's state dict is for"):
-        shardemb.reshard(model, "column", fresh)
-    shardemb.load(tmp_path, model, fresh)
-    torch.testing.assert_close(fresh.state_dict()["state"], trained.state_dict()["state"])
-    fresh.step()
+        layer.bias.data[0] += on.rank * 1e-4
+    for name in ("old", "new"):
+        with pytest.raises(ValueError, match="rank 1: the Parameter '1.bias'.*data_parallel"):
+            write(tmp_path / name, model)
+    assert written() == before

@@ -15,7 +15,7 @@ from workers import on_ranks
 
 import shardemb
 from shardemb import Grid
-from shardemb.engine import move, whole
+from shardemb.tensor import move, whole
 
 CPU = ("cpu", "simulated", "cuda")
 

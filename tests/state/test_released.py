@@ -1,9 +1,8 @@
 """What earlier releases wrote still loads, and trains on as the unsharded model does."""
 
+import copy
 import pickle
-import subprocess
-import sys
-from pathlib import Path
+import re
 
 import pytest
 import released
@@ -12,34 +11,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from released import ALL_STEPS, CASES, CASES_OF, RECORDED_STEPS
 from support import ROOT
-from torch.distributed.checkpoint import state_dict as dcp_state
 from workers import on_ranks
 
 import shardemb
-from shardemb import Grid
-
-
-def load_pickle(path):
-    return torch.load(path, weights_only=False)
-
-
-def load_state_dicts(model, state, optimizers, states):
-    """Each state is a state dict, or the folder that `dcp.save` made of one."""
-    if isinstance(state, Path):
-        # `dcp.load` fills tensors in place, and those of a new keyed table are empty.
-        index = dcp.FileSystemReader(state).read_metadata().state_dict_metadata
-        own = {key: value.new_empty(index[key].size) for key, value in model.state_dict().items()}
-        dcp.load(own, checkpoint_id=state)
-        state = own
-    model.load_state_dict(state)
-    for optimizer, saved in zip(optimizers, states, strict=True):
-        if isinstance(saved, Path):
-            own = dcp_state.get_optimizer_state_dict(model, optimizer)
-            dcp.load(own, checkpoint_id=saved)
-            dcp_state.set_optimizer_state_dict(model, optimizer, own)
-        else:
-            optimizer.load_state_dict(saved)
-
+from shardemb import Grid, migrate
 
 FORMAT = {version: released.DATA / f"format_{version}" for version in CASES_OF}
 both_formats = pytest.mark.parametrize("version", FORMAT)
@@ -72,7 +47,7 @@ def test_the_keyed_samples_have_keys_that_wait_and_are_stored_later():
 @on_ranks(1, 2, kernels=["cpu"])
 @both_formats
 def test_pickled_modules_and_optimizers(on, version):
-    runs = load_pickle(FORMAT[version] / f"modules_{on.rank}_of_{on.size}.pt")
+    runs = migrate.load(FORMAT[version] / f"modules_{on.rank}_of_{on.size}.pt")
     assert list(runs) == CASES_OF[version]
     for case, (model, optimizers) in runs.items():
         assert list(model.state_dict()) == list(released.sharded(case, on.size)[0].state_dict())
@@ -84,23 +59,28 @@ def test_pickled_modules_and_optimizers(on, version):
         assert runs["fused"][0].weights[0] is runs["fused"][0][0].weight
 
 
-def assert_wrapper_trains_on(on, name):
-    model, optimizers = load_pickle(FORMAT[2] / f"wrapped_{name}_{on.rank}_of_{on.size}.pt")
-    assert isinstance(model, torch.nn.parallel.DistributedDataParallel) == (on.size > 1)
-    assert_trains_on(released.WRAPPED[name][0], model, optimizers)
-
-
 @on_ranks(1, 2, kernels=["cpu"])
 def test_pickled_data_parallel_wrappers(on):
-    for name in released.WRAPPED:
-        if (name, on.size) != ("collection", 2):
-            assert_wrapper_trains_on(on, name)
+    for name, (case, _) in released.WRAPPED.items():
+        model, optimizers = migrate.load(FORMAT[2] / f"wrapped_{name}_{on.rank}_of_{on.size}.pt")
+        assert isinstance(model, torch.nn.parallel.DistributedDataParallel) == (on.size > 1)
+        assert_trains_on(case, model, optimizers)
 
 
 @on_ranks(2, kernels=["cpu"])
-@pytest.mark.xfail(strict=True, reason="nothing stands for the removed class `_Overlapping`")
-def test_a_pickled_data_parallel_wrapper_of_a_collection(on):
-    assert_wrapper_trains_on(on, "collection")
+def test_a_pickle_opens_only_on_the_rank_that_wrote_it(on):
+    with pytest.raises(RuntimeError, match="sharded for rank 0 of 2, but are used by rank 1 of 2"):
+        migrate.load(FORMAT[2] / "modules_0_of_2.pt")
+    with pytest.raises(FileNotFoundError, match="rank 1"):
+        migrate.load(FORMAT[2] / ("absent.pt" if on.rank else "modules_0_of_2.pt"))
+
+
+def test_a_pickle_of_this_release_opens_too(tmp_path):
+    run = released.sharded("combined", 1)
+    released.train("combined", *run, range(RECORDED_STEPS))
+    for is_zip in (True, False):
+        torch.save(run, tmp_path / "run.pt", _use_new_zipfile_serialization=is_zip)
+        assert_trains_on("combined", *migrate.load(tmp_path / "run.pt"))
 
 
 @on_ranks(1, 2, kernels=["cpu"])
@@ -109,36 +89,99 @@ def test_state_dicts(on, version):
     saved = torch.load(FORMAT[version] / f"state_dicts_{on.rank}_of_{on.size}.pt")
     assert list(saved) == CASES_OF[version]
     for case, (state, *states) in saved.items():
-        model, optimizers = released.sharded(case, on.size)
-        load_state_dicts(model, state, optimizers, states)
+        for layout in (None, another_layout(case))[: on.size]:
+            model, optimizers = released.sharded(case, on.size, layout)
+            migrate.load_state_dicts(model, state, optimizers, copy.deepcopy(states))
+            assert_trains_on(case, model, optimizers)
+
+
+@on_ranks(2, kernels=["cpu"])
+def test_the_state_dicts_of_one_rank_load_on_two(on):
+    saved = torch.load(FORMAT[2] / "state_dicts_0_of_1.pt")
+    for case in ("collection", "keyed_column", "head"):
+        model, optimizers = released.sharded(case, on.size, another_layout(case))
+        migrate.load_state_dicts(model, saved[case][0], optimizers, saved[case][1:])
         assert_trains_on(case, model, optimizers)
+
+
+@on_ranks(2, kernels=["cpu"])
+def test_state_dicts_that_are_not_the_whole_model_change_nothing(on):
+    by_rank = [torch.load(FORMAT[2] / f"state_dicts_{rank}_of_2.pt") for rank in range(2)]
+    for case in ("head", "keyed_row"):
+        (state, *states), first = by_rank[on.rank][case], by_rank[0][case]
+        model, optimizers = released.sharded(case, on.size)
+        before = shardemb.full_state_dict(model)
+        for error, message, *given in (
+            (ValueError, "parts of table .* don't make up", first[0], states),
+            (ValueError, "parts of .*optimizer's state .* don't make up", state, first[1:]),
+            (ValueError, "1 optimizers, but 0 states", state, []),
+            (
+                KeyError,
+                r"rank 1: .*\['other'\]",
+                state | {"other": 1} if on.rank else state,
+                states,
+            ),
+            (KeyError, "not the state dict that shardemb 0.1 made", before, states),
+        ):
+            with pytest.raises(error, match=message):
+                migrate.load_state_dicts(model, given[0], optimizers, given[1])
+        torch.testing.assert_close(shardemb.full_state_dict(model), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@both_formats
+def test_load_state_dict_refuses_the_old_keys(version, strict):
+    for case, (state, *_) in torch.load(FORMAT[version] / "state_dicts_0_of_1.pt").items():
+        with pytest.raises(RuntimeError, match="shardemb.migrate.load_state_dicts"):
+            released.sharded(case, 1)[0].load_state_dict(state, strict=strict)
+
+
+def test_our_optimizers_refuse_one_ranks_old_state():
+    _, state = torch.load(FORMAT[2] / "state_dicts_0_of_2.pt")["bag"]
+    with pytest.raises(RuntimeError, match="shardemb.migrate.load_state_dicts"):
+        released.sharded("bag", 1)[1][0].load_state_dict(state)
 
 
 @on_ranks(2, kernels=["cpu"])
 def test_state_dicts_in_the_layout_that_the_released_planner_chose(on):
     state, *states = torch.load(FORMAT[1] / f"planned_{on.rank}_of_2.pt")
     resumed, unbroken = released.planned(), released.planned()
-    assert resumed[0].state_dict().keys() != state.keys()
-    load_state_dicts(resumed[0], state, resumed[1:], states)
+    migrate.load_state_dicts(resumed[0], state, resumed[1:], states)
     released.train_planned(*resumed, range(RECORDED_STEPS, ALL_STEPS))
     released.train_planned(*unbroken, range(ALL_STEPS))
     torch.testing.assert_close(*(shardemb.full_state_dict(run[0]) for run in (resumed, unbroken)))
 
 
-@on_ranks(1, 2, kernels=["cpu"])
+@on_ranks(1, 2, 3, kernels=["cpu"])
 def test_folders_of_dcp_save(on):
-    for case in released.DCP_FOLDERS[on.size]:
-        model, optimizers = released.sharded(case, on.size)
-        folder = FORMAT[2] / f"dcp_{case}_of_{on.size}"
+    for size, case in ((size, c) for size, cases in released.DCP_FOLDERS.items() for c in cases):
+        model, optimizers = released.sharded(case, on.size, another_layout(case))
+        folder = FORMAT[2] / f"dcp_{case}_of_{size}"
         states = [folder / "optimizer"]
         if case == "keyed_row":
             # The release kept only one rank's optimizer state for a keyed table in such a folder.
-            with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
-                load_state_dicts(model, folder / "model", optimizers, states)
-            model, optimizers = released.sharded(case, on.size)
-            _, *states = torch.load(FORMAT[2] / f"state_dicts_{on.rank}_of_{on.size}.pt")[case]
-        load_state_dicts(model, folder / "model", optimizers, states)
+            with pytest.raises(
+                ValueError, match="only one rank's optimizer state for table 'user'"
+            ):
+                migrate.load_state_dicts(model, folder / "model", optimizers, states)
+            if on.size < size:
+                migrate.load_state_dicts(model, folder / "model")
+                assert_state(case, shardemb.full_state_dict(model), RECORDED_STEPS)
+                continue
+            _, *states = torch.load(FORMAT[2] / f"state_dicts_{on.rank % size}_of_{size}.pt")[case]
+        migrate.load_state_dicts(model, folder / "model", optimizers, states)
         assert_trains_on(case, model, optimizers)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_entries_of_one_folder_of_dcp_save(tmp_path):
+    state, adam = torch.load(FORMAT[2] / "state_dicts_0_of_1.pt")["static"]
+    dcp.save({"model": state, "optimizers": [adam]}, checkpoint_id=tmp_path)
+    model, [optimizer] = released.sharded("static", 1, "row")
+    with pytest.raises(KeyError, match=r"no entry 'net', but has \['model', 'optimizers'\]"):
+        migrate.load_state_dicts(model, tmp_path / "net")
+    migrate.load_state_dicts(model, tmp_path / "model", optimizer, f"{tmp_path}/optimizers/0")
+    assert_trains_on("static", model, [optimizer])
 
 
 @on_ranks(1, 2, kernels=["cpu"])
@@ -188,7 +231,7 @@ def served_batch_and_outputs(case):
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_pickled_plain_copies(size):
-    copies = load_pickle(FORMAT[2] / f"plain_copies_of_{size}.pt")
+    copies = migrate.load(FORMAT[2] / f"plain_copies_of_{size}.pt")
     assert list(copies) == released.SERVED
     for (case, form), plain in copies.items():
         batch, expected = served_batch_and_outputs(case)
@@ -214,7 +257,7 @@ def test_a_seed_gives_the_same_initial_values(on):
 
 @both_formats
 def test_other_pickled_objects(version):
-    objects = pickle.loads((FORMAT[version] / "objects.pickle").read_bytes())
+    objects = migrate.load(FORMAT[version] / "objects.pickle")
     assert objects["values"] == released.values()
     assert str(shardemb.Plan.from_json(objects["plan"].to_json())) == str(objects["plan"])
     assert objects["statistics"].ids_by_table == {"embedding": [12]}
@@ -230,7 +273,11 @@ def test_other_pickled_objects(version):
         assert objects["keyed statistics"].keys_by_table == {"user": [3]}
 
 
-def test_an_old_path_is_found_before_shardemb_is_imported():
-    code = "import pickle; print(pickle.loads(b'cshardemb.ops.pack_layout\\nPackLayout\\n.'))"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
-    assert result.stdout == f"{shardemb.PackLayout}\n", result.stderr
+def test_only_migrate_knows_the_old_paths(tmp_path):
+    (path := tmp_path / "class.pickle").write_bytes(b"cshardemb.ops.pack_layout\nPackLayout\n.")
+    assert migrate.load(path) is shardemb.PackLayout
+    with pytest.raises(ModuleNotFoundError):
+        pickle.loads(path.read_bytes())
+    sources = (p for p in ROOT.glob("shardemb/**/*.py") if p.parent.name != "migrate")
+    importing = re.compile(r"^\s*(from|import) .*\bmigrate\b", re.MULTILINE)
+    assert [p for p in sources if importing.search(p.read_text())] == []

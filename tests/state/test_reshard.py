@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import random
 from unittest import mock
 
@@ -30,11 +31,12 @@ def assert_same(actual, expected):
 
 @contextlib.contextmanager
 def exchanges():
-    """For each all-to-all: the bytes sent to each rank, and received from each."""
-    seen, real = [], dist.all_to_all_single
+    """For each all-to-all after the call's header: the bytes sent to each rank, and received."""
+    seen, real, count = [], dist.all_to_all_single, itertools.count()
 
     def record(output, input, received, sent, **options):
-        seen.append((sent, received))
+        if next(count):
+            seen.append((sent, received))
         return real(output, input, received, sent, **options)
 
     with mock.patch.object(dist, "all_to_all_single", record):
@@ -63,6 +65,7 @@ TORCH_OPTIMIZERS = [
     (torch.optim.Adagrad, {"lr_decay": 0.1}, False),
     (torch.optim.RMSprop, {"momentum": 0.5, "centered": True}, False),
     (torch.optim.Rprop, {}, False),
+    (torch.optim.Adafactor, {}, False),
     (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}, True),
 ]
 
@@ -74,7 +77,7 @@ def test_torch_optimizers_keep_their_state(on):
         reference = nn.Embedding(9, 5, sparse=sparse, dtype=torch.float64, device=on.device)
         model = shardemb.parallelize(copy.deepcopy(reference), "table")
         ours, theirs = (kind(m.parameters(), lr=0.05, **options) for m in (model, reference))
-        for step in range(5):
+        for _ in range(5):
             ids = torch.tensor(rng.sample(range(9), 4), device=on.device)
             for module, optimizer in ((model, ours), (reference, theirs)):
                 loss = module(ids).pow(3).sum()  # which keeps the old graph alive
@@ -82,8 +85,6 @@ def test_torch_optimizers_keep_their_state(on):
                 with torch.sparse.check_sparse_tensor_invariants(False):
                     optimizer.step()
                 optimizer.zero_grad()
-            if step == 0 and not model.local_shards():
-                ours.state.clear()
             shardemb.reshard(model, random_sharding(rng, Table("t", 9, 5), on.size), ours)
         assert_close(model.full_weight(), reference.weight)
 
@@ -105,9 +106,9 @@ def test_only_what_changes_owner_travels_and_in_one_collective(on):
     assert sent("row") == 0
     assert sent("replicate") == 2 * (2 * quarter + sums)
     assert sent("column") == 0
-    before = module.shard_b._version, module.shard_b.data_ptr()
+    before = module.weight("b")._version, module.local_shards("b")[0].values.data_ptr()
     assert sent({"a": Grid([48], [4, 4], [[1, 0]])}) == 2 * quarter
-    assert (module.shard_b._version, module.shard_b.data_ptr()) == before
+    assert (module.weight("b")._version, module.local_shards("b")[0].values.data_ptr()) == before
 
 
 @on_ranks(3, kernels=CPU)
@@ -126,17 +127,25 @@ def test_rounds_are_as_few_as_max_bytes_allows(on):
             assert_same(shardemb.full_state_dict(module), before)
 
 
+@pytest.mark.parametrize("kind", [shardemb.optim.Adagrad, torch.optim.Adagrad, torch.optim.Adam])
 @on_ranks(2, kernels=CPU)
-def test_an_optimizer_that_is_left_out_follows_the_table(on):
-    for kind in (shardemb.optim.Adagrad, torch.optim.Adam):
-        models = [collection(on, "column") for _ in range(2)]
-        optimizers = [kind(module.parameters(), 0.1) for module in models]
+def test_an_optimizer_that_is_left_out_stays_right_and_moves_once_it_is_given(on, kind):
+    def has_moved():
+        state = [v for v in optimizers[0].state[models[0].weight("a")].values() if v.dim()]
+        return all(values._place == models[0].weight("a")._place for values in state)
+
+    models = [collection(on, "column") for _ in range(2)]
+    optimizers = [kind(module.parameters(), 0.1) for module in models]
+    swapped = Grid([48], [4, 4], [[1, 0]])  # the local shapes stay
+    for sharding, given in ((swapped, False), ("row", False), ("row", True), ("table", True)):
         for module, optimizer in zip(models, optimizers, strict=True):
             train(on, module, optimizer)
-        shardemb.reshard(models[0], Grid([48], [4, 4], [[1, 0]]))  # the shapes stay
-        for module, optimizer in zip(models, optimizers, strict=True):
-            train(on, module, optimizer)
-        assert_same(*map(shardemb.full_state_dict, models))
+        torch.testing.assert_close(*map(shardemb.full_state_dict, models))
+        shardemb.reshard(models[0], sharding, optimizers[:given])
+        assert has_moved() == (given or kind is shardemb.optim.Adagrad)
+    for module, optimizer in zip(models, optimizers, strict=True):
+        train(on, module, optimizer)
+    assert_same(*map(shardemb.full_state_dict, models))
 
 
 @on_ranks(2, kernels=CPU)
@@ -144,7 +153,8 @@ def test_bad_input_on_one_rank_is_refused_on_all(on):
     module = collection(on, "column")
     optimizer = shardemb.optim.Adagrad(module.parameters(), 0.1)
     train(on, module, optimizer)
-    before = shardemb.full_state_dict(module), list(module.state_dict())
+    before = shardemb.full_state_dict(module), shardemb.plan_of(module)
+    second = torch.optim.SGD(module.parameters())
     for error, message, bad in (
         (ValueError, "rank 1: .*'a' is 48 x 8", {"sharding": Grid([5], [8], [[0]])}),
         (ValueError, "rank 1: .*names rank 2", {"sharding": Grid([48], [8], [[2]])}),
@@ -153,10 +163,8 @@ def test_bad_input_on_one_rank_is_refused_on_all(on):
         (ValueError, "differ in max_bytes", {"max_bytes": 1000}),
         (ValueError, "rank 1: max_bytes", {"max_bytes": 1}),
         (TypeError, "rank 1: optimizers must hold", {"optimizers": [module]}),
-        (ValueError, "rank 1: Adafactor's .* 'a'", {"optimizers": "adafactor"}),
+        (ValueError, "differ in .* optimizers of 'a'", {"optimizers": [optimizer, second]}),
     ):
-        if bad.get("optimizers") == "adafactor":
-            bad = {"optimizers": torch.optim.Adafactor(module.parameters())}
         arguments = {"sharding": "row", "optimizers": [optimizer]} | (bad if on.rank else {})
         with exchanges() as seen, pytest.raises(error, match=message):
             shardemb.reshard(module, **arguments)
@@ -165,17 +173,20 @@ def test_bad_input_on_one_rank_is_refused_on_all(on):
     with short if on.rank else contextlib.nullcontext(), pytest.raises(MemoryError, match="rank 1"):
         shardemb.reshard(module, "row", [optimizer])
     assert_same(shardemb.full_state_dict(module), before[0])
-    assert list(module.state_dict()) == before[1]
+    assert shardemb.plan_of(module) == before[1]
     train(on, module, optimizer)
 
 
 @on_ranks(2, kernels=CPU)
-def test_state_that_depends_on_the_cuts_is_refused(on):
+def test_state_that_cannot_be_moved_is_refused(on):
     module = collection(on, "column")
-    optimizer = torch.optim.SGD(module.parameters())
-    for state in (torch.zeros(48), torch.tensor(float(on.rank))):
-        optimizer.state[module.shard_b]["norm"] = state
-        with pytest.raises(ValueError, match="SGD's state for table 'b' can't be moved.*'norm'"):
+    optimizer, weight = torch.optim.SGD(module.parameters()), module.weight("b")
+    for state, message in (
+        ([torch.zeros_like(weight)], "SGD's state for table 'b' can't be moved.*'norm'"),
+        (torch.tensor(float(on.rank)), "ranks differ in the state of 'b'.*'norm'"),
+    ):
+        optimizer.state[weight]["norm"] = state
+        with pytest.raises(ValueError, match=message):
             shardemb.reshard(module, "row", [optimizer])
 
 
@@ -195,7 +206,8 @@ def test_a_pending_gradient_is_refused_and_a_zeroed_one_is_not(on):
             shardemb.reshard(module, "row", [optimizer])
         optimizer.zero_grad(set_to_none=False)
         shardemb.reshard(module, "row", [optimizer])
-        assert module.shard_a.shape == (24, 8) and module.shard_a.grad is None
+        assert module.local_shards("a")[0].values.shape == (24, 8)
+        assert module.weight("a").grad is None
 
 
 class Tied(nn.Module):

@@ -19,6 +19,7 @@ from torch import nn
 from workers import on_ranks
 
 import shardemb
+from shardemb import migrate
 from shardemb.runtime import dcp_index
 from shardemb.state import folder, storage
 
@@ -118,7 +119,7 @@ def test_chunks_must_hold_each_value_once(tmp_path):
 def test_one_rank_of_two_does_not_replace_a_checkpoint_with_its_half(tmp_path):
     save(tmp_path, 1)
     with pytest.raises(RuntimeError, match="rank 0 of 2"):
-        half = torch.load(SAMPLES / "modules_0_of_2.pt", weights_only=False)["embedding"][0]
+        half = migrate.load(SAMPLES / "modules_0_of_2.pt")["embedding"][0]
         shardemb.save(tmp_path, half)
     assert shardemb.load(tmp_path, filled(0)) == {"value": 1}
 
