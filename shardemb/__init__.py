@@ -1,5 +1,7 @@
 """Sharded embedding tables for PyTorch that train exactly as unsharded ones do."""
 
+import importlib
+
 from shardemb import optim
 from shardemb.layout.grid import Grid
 from shardemb.layout.plan import Plan
@@ -61,3 +63,10 @@ __all__ = [
     "unpack",
     "unshard",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`migrate` is loaded only by the programs that use it."""
+    if name == "migrate":
+        return importlib.import_module("shardemb.migrate")
+    raise AttributeError(f"module 'shardemb' has no attribute {name!r}")

@@ -7,7 +7,7 @@ and `isfinite` work on those. Any other read makes this rank's part dense for th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +18,7 @@ from shardemb.engine.table import ShardedTable
 from shardemb.runtime import private, tracing
 from shardemb.tensor import dispatch, functions, operands
 from shardemb.tensor.place import Kind
-from shardemb.tensor.sharded import FUNCTIONS, OPS, ShardedTensor, refusal
-
-Args, Kwargs = Sequence[Any], dict[str, Any]
+from shardemb.tensor.sharded import FUNCTIONS, OPS, Args, Kwargs, ShardedTensor, refusal
 
 
 class CompactGradient(ShardedTensor):
@@ -126,9 +124,9 @@ class CompactGradient(ShardedTensor):
 
     def _refusal(self, operation: str) -> RuntimeError:
         return RuntimeError(
-            f"{operation} can't change the gradient of table {self._place.name!r}, which is compact "
-            "because an optimizer from shardemb.optim holds the table. It can be scaled, clamped, "
-            "zeroed and added to. For anything else, assign a new tensor to .grad."
+            f"{operation} can't change the gradient of table {self._place.name!r}, which is "
+            "compact because an optimizer from shardemb.optim holds the table. It can be scaled, "
+            "clamped, zeroed and added to. For anything else, assign a new tensor to .grad."
         )
 
     def _lost(self) -> RuntimeError:
@@ -219,7 +217,7 @@ def _foreach_write(op: Any, args: Args, kwargs: Kwargs) -> None:
 
 @FUNCTIONS.implements("isfinite", "isnan", "isinf")
 def _flags(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A flag for each value of the touched rows, and one for all the others, for `any` or `all`."""
+    """For `any` or `all`: a flag for each value of the touched rows, and one for the rest."""
     if not args or type(gradient := args[0]) is not CompactGradient:
         return functions.by_sort(function)(function, args, kwargs)
     with private.no_overrides():

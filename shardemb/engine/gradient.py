@@ -60,7 +60,7 @@ def any_of(flags: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
 
 
 def as_sparse(shards: Shards, number: int, gradient: torch.Tensor) -> SparseGradient:
-    """From a tensor like a table's local values. A dense one touches every row, a COO one its own."""
+    """From a tensor like a table's local values. A dense one touches every row."""
     table, ids = shards.tables[number], []
     if not gradient.is_sparse:
         rows = table.views(gradient.contiguous())

@@ -180,7 +180,7 @@ class PendingGradients:
         return grads
 
     def _retire_lent_markers(self, marked: list[bool]) -> None:
-        """A cleared marker that a program has had keeps its gradient, since it may be used again."""
+        """A cleared gradient that a program has had keeps its values, for it may use them."""
         for table, marker in enumerate(self._markers):
             if marker._is_lent and not marked[table]:
                 marker._earlier, marker._zeroed = self.total, self._zeroed & {table}

@@ -152,7 +152,7 @@ class ShardedTable:
         parameter._rebind(parameter._local)
         self._changed()
 
-    def take_over(self, weight: nn.Parameter) -> None:
+    def take_over(self, weight: torch.Tensor) -> None:
         """Make a plain Parameter this table's, in place, so that all references to it follow."""
         ours, attributes = (
             self.parameter.requires_grad_(weight.requires_grad),

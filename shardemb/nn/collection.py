@@ -169,11 +169,11 @@ class EmbeddingCollection(KeyedMethods):
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         refuse_old_keys(state, prefix)
         # `full_state_dict` has each table's own name.
-        for spec in self._specs:
-            own, escaped = f"{prefix}{spec.name}.", f"{prefix}{self._escaped(spec.name)}."
-            for field in FIELDS if own != escaped else ():
-                if own + field in state:
-                    state[escaped + field] = state.pop(own + field)
+        names = {f"{prefix}{s.name}.": f"{prefix}{self._escaped(s.name)}." for s in self._specs}
+        # One table's own name may be another's escaped one, so all are renamed at once.
+        if any(own + "weight" in state for own in names.keys() - names.values()):
+            keys = [(own + f, new + f) for own, new in names.items() for f in FIELDS]
+            state.update({new: state.pop(own) for own, new in keys if own in state})
         super()._load_from_state_dict(state, prefix, *rest)
 
     def local_shards(self, table: str) -> list[LocalShard]:
@@ -193,7 +193,7 @@ class EmbeddingCollection(KeyedMethods):
 
 
 class CollectionTable(TableHolder):
-    """One of a collection's tables. It is a module so that its Parameter is called `name.weight`."""
+    """One of a collection's tables. It is a module, so that its Parameter is `name.weight`."""
 
     def __init__(self, table: ShardedTable) -> None:
         super().__init__()
@@ -201,7 +201,8 @@ class CollectionTable(TableHolder):
 
     def extra_repr(self) -> str:
         table = self._table
-        return f"{'keys' if table.is_keyed else table.rows}, {table.dim}, sharding={str(table.place)!r}"
+        rows = "keys" if table.is_keyed else table.rows
+        return f"{rows}, {table.dim}, sharding={str(table.place)!r}"
 
 
 def _checked(tables: Sequence[Table]) -> Sequence[Table]:

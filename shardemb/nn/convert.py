@@ -112,7 +112,7 @@ def parallelize(
         if not isinstance(module, ShardedModule):  # it may have several paths
             table, new = tables[id(module.weight)], cast(Any, module)
             new._mode = module.mode if isinstance(module, nn.EmbeddingBag) else None
-            new.__class__ = sharded_class(type(module))
+            new.__class__ = sharded_class(new.__class__)
             new._hold(specs[path], table, fusions.get(table), bool(static_shapes))
     if were_on_meta:
         _leave_meta(model)

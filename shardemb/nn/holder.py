@@ -22,7 +22,7 @@ _KEY_OF_RELEASE_1 = re.compile(r"shard(x?_\w*)?\[[\d:,;]*\]of\d+x\d+")
 
 
 class WithoutKeys(OrderedDict[str, Any]):
-    """As the `destination` of `state_dict()`: a keyed table gives its Parameter, and copies nothing."""
+    """As the `destination` of `state_dict()`, it gets only the Parameter of a keyed table."""
 
 
 class TableHolder(nn.Module):
@@ -86,7 +86,7 @@ class TableHolder(nn.Module):
         if name == "weight" and value is table.parameter:
             return
         fits = type(value) is ShardedTensor and value._place == table.place and not table.is_keyed
-        if name != "weight" or not fits or not isinstance(value, nn.Parameter) or value._traced_as:
+        if name != "weight" or not fits or value._traced_as or not isinstance(value, nn.Parameter):
             raise RuntimeError(guards.REPLACED)
         table.settle()
         table.bind(value)

@@ -66,7 +66,7 @@ class TableRetrieval(_Retrieval):
         """
         options = ignore_index, label_smoothing, reduction
         return self._retrieve(
-            self._tables["shard"].number, Arguments("cross_entropy", query, target, bias, *options)
+            self._tables[0].number, Arguments("cross_entropy", query, target, bias, *options)
         )[0]
 
     def topk(
@@ -97,7 +97,7 @@ class TableRetrieval(_Retrieval):
             scores, ids = table.topk(hidden, 10, exclude=seen)
         """
         given = Arguments("topk", query, bias=bias, k=k, **_exclusions(exclude))
-        scores, ids = self._retrieve(self._tables["shard"].number, given)
+        scores, ids = self._retrieve(self._tables[0].number, given)
         return scores, ids
 
     def rank(
@@ -124,7 +124,7 @@ class TableRetrieval(_Retrieval):
             hit_rate = (table.rank(hidden, held_out, exclude=seen) <= 10).float().mean()
         """
         return self._retrieve(
-            self._tables["shard"].number,
+            self._tables[0].number,
             Arguments("rank", query, target, bias, **_exclusions(exclude)),
         )[0]
 

@@ -6,7 +6,6 @@ other read gathers the table, and a write is left to eager code.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,9 +15,7 @@ from shardemb.nn.sharded_uses import USES, has_usual_arguments
 from shardemb.nn.table_view import TableView
 from shardemb.runtime import private, tracing
 from shardemb.tensor import functions
-from shardemb.tensor.sharded import FUNCTIONS, Sharded
-
-Args, Kwargs = Sequence[Any], dict[str, Any]
+from shardemb.tensor.sharded import FUNCTIONS, Args, Kwargs, Sharded
 
 # The compiler answers these itself.
 _ABOUT_THE_OBJECT = frozenset(

@@ -211,6 +211,7 @@ class TableOptimizer(torch.optim.Optimizer):
         super().load_state_dict({**state_dict, "state": {}})
         # A captured CUDA graph follows the state and a tensor `lr` by their addresses.
         for group, rate in zip(self.param_groups, rates, strict=True):
+            group.update(self.defaults | group)  # torch's optimizer lacks some of our options
             if isinstance(rate, torch.Tensor):
                 rate.detach().copy_(torch.as_tensor(group["lr"], dtype=rate.dtype))
                 group["lr"] = rate
@@ -228,7 +229,7 @@ class TableOptimizer(torch.optim.Optimizer):
             for name, value in (saved.get(table.parameter) or {}).items():
                 own = self._prepare_state(table)[name]
                 if isinstance(own, ShardedTensor) and not isinstance(value, ShardedTensor):
-                    own, value = own._local, own._place.cut(value)
+                    value, own = own._place.cut(value), own._local
                 own.copy_(value)
 
     def current_state(self, table: ShardedTable) -> dict[str, torch.Tensor]:

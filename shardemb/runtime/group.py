@@ -106,7 +106,7 @@ class Group:
         """Begin the collective call that `call` describes, such as "the lookup of 'users'".
 
         All ranks swap a header, which is a lookup's too, so any two calls that meet raise on every
-        rank. It can also carry a few `words` for each rank: the result has each rank's for this one.
+        rank. It can carry a few `words` for each rank, and the result has each rank's for this one.
         This waits for the device, so in a graph capture it sends nothing.
         """
         self.enter_quietly(call)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -238,26 +237,16 @@ class WrappingDDP(DistributedDataParallel):
 
 
 def is_held_natively(tensor: torch.Tensor) -> bool:
-    """Whether anything but Python variables and the running backward call may hold its memory.
+    """Whether anything but Python variables may hold its memory, as autograd's accumulator asks.
 
     An export, such as a DLPack capsule or a NumPy array, keeps the memory alive by a C++ reference
     to the tensor or to its storage. So there is none if all those references are accounted for.
     """
-    given, base = _gradients_given_to_backward(), tensor._base
+    base = tensor._base
     # Each object is held by its Python object. A view holds its base, and both hold the storage.
     expected = [(tensor, 1)] if base is None else [(tensor, 1), (base, 2)]
     storage = tensor.untyped_storage()
     return _torch._C._storage_Use_Count(storage._cdata) > 1 + len(expected) or any(
-        held._use_count() > count + sum(gradient is held for gradient in given)  # type: ignore[attr-defined]
+        held._use_count() > count  # type: ignore[attr-defined]
         for held, count in expected
     )
-
-
-def _gradients_given_to_backward() -> Sequence[object]:
-    """Those of `out.backward(gradient)`, if this thread is in that call. It holds each once."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is torch.autograd.graph._engine_run_backward.__code__:
-            return next(iter(frame.f_locals["args"]), ())
-        frame = frame.f_back
-    return ()

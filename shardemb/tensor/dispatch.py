@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from shardemb.tensor import operands, reading, reductions, whole
 from shardemb.tensor.place import Kind
 from shardemb.tensor.sharded import (
     OPS,
+    Args,
+    Kwargs,
     Rule,
     Sharded,
     ShardedTensor,
@@ -21,8 +22,6 @@ from shardemb.tensor.sharded import (
     whole_behind,
 )
 from shardemb.tensor.window import Window, on_meta
-
-Args, Kwargs = Sequence[Any], dict[str, Any]
 
 ONLY_A_PART = (
     "{} needs all of table {!r} on each rank, but each holds only its part, which is never out of "
@@ -57,7 +56,8 @@ def is_elementwise(name: str) -> bool:
     name = name.removesuffix("_").removesuffix("_backward")
     ops: Any = getattr(torch.ops.aten, name, None)
     overloads = [getattr(ops, one) for one in ops.overloads()] if hasattr(ops, "overloads") else []
-    return name in _UNTAGGED or any(torch.Tag.pointwise in op.tags for op in overloads)
+    is_tagged = any(torch.Tag.pointwise in op.tags for op in overloads)
+    return name in _UNTAGGED or (is_tagged and name != "equal")
 
 
 def _by_sort(op: Any) -> Rule:
@@ -132,6 +132,14 @@ def _is_same_size(op: Any, args: Args, kwargs: Kwargs) -> bool:
     return bool(args[0].shape == args[1].shape)
 
 
+@OPS.implements("equal")
+def _equal(op: Any, args: Args, kwargs: Kwargs) -> bool:
+    if args[0].shape != args[1].shape:
+        return False
+    same = _elementwise(torch.ops.aten.eq.Tensor, args, {})
+    return bool(same.all())
+
+
 @OPS.implements("_has_compatible_shallow_copy_type")
 def _is_compatible(op: Any, args: Args, kwargs: Kwargs) -> bool:
     return isinstance(args[0], ShardedTensor)
@@ -155,13 +163,12 @@ def _view(op: Any, args: Args, kwargs: Kwargs) -> Any:
     if torch.is_inference_mode_enabled() and not x.is_inference():
         with torch.inference_mode(False), torch.no_grad():
             return _view(op, args, kwargs)
-    is_whole = isinstance(x, ShardedTensor)
-    if is_whole and name in _ALIASES and (len(args) == 1 or args[1] == list(x.shape)):
-        return x._alias()
-    base = whole_behind(x)._alias()
+    base, is_view = whole_behind(x)._alias(), isinstance(x, ShardedView)
+    if not is_view and name in _ALIASES and (len(args) == 1 or args[1] == list(x.shape)):
+        return base
     if base._place.is_list:
         raise refusal(name, base)
-    is_sliced = name in _SLICES or (not is_whole and x._is_sliced)
+    is_sliced = name in _SLICES or (isinstance(x, ShardedView) and x._is_sliced)
 
     def view_like(model: torch.Tensor) -> torch.Tensor:
         if model.is_conj() or model.is_neg():
@@ -203,7 +210,7 @@ def _unscale(op: Any, args: Args, kwargs: Kwargs) -> None:
     ours = _ours(gradients)
     if plain := [gradient for gradient in gradients if not isinstance(gradient, Sharded)]:
         op(plain, overflow, factor)
-    for kind in dict.fromkeys(map(type, ours)):
+    for kind in dict.fromkeys(type(gradient) for gradient in ours):
         kind._unscale([gradient for gradient in ours if type(gradient) is kind], overflow, factor)
     for group in dict.fromkeys(gradient._place.group for gradient in ours):
         group.enter_quietly("a GradScaler's unscale_ or step")

@@ -7,7 +7,6 @@ loss of its own, and backward must average the gradients that come back.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +18,8 @@ from shardemb.tensor import dispatch, operands, reading, reductions, whole
 from shardemb.tensor.place import Kind, Place
 from shardemb.tensor.sharded import (
     FUNCTIONS,
+    Args,
+    Kwargs,
     Rule,
     Sharded,
     ShardedTensor,
@@ -28,15 +29,13 @@ from shardemb.tensor.sharded import (
 )
 from shardemb.tensor.window import on_meta
 
-Args, Kwargs = Sequence[Any], dict[str, Any]
-
 # They read no values.
 QUESTIONS = frozenset(
     {
         *("size", "dim", "ndimension", "numel", "nelement", "__len__", "stride", "dim_order"),
         *("storage_offset", "is_contiguous", "element_size", "get_device", "is_floating_point"),
         *("is_complex", "is_conj", "is_neg", "is_signed", "is_inference", "is_pinned"),
-        *("is_same_size", "result_type", "_is_view", "untyped_storage", "storage", "has_names"),
+        *("is_same_size", "result_type", "_is_view", "untyped_storage", "has_names"),
         *("__hash__", "__dir__", "_use_count", "_has_compatible_shallow_copy_type", "new"),
         *("backward", "autograd.grad", "register_post_accumulate_grad_hook", "record_stream"),
     }
@@ -364,7 +363,7 @@ def checked_gradient(gradient: Tensor, place: Place) -> ShardedTensor:
 
 @FUNCTIONS.implements("grad =", "_grad =")
 def _set_grad(function: Any, args: Args, kwargs: Kwargs) -> None:
-    x, gradient = args[0], args[1] if len(args) > 1 else None
+    x, gradient = (*args, None)[:2]
     with private.no_overrides():
         is_placed = (
             isinstance(gradient, ShardedTensor) and gradient._place == whole_behind(x)._place
@@ -394,14 +393,15 @@ def _set_data(function: Any, args: Args, kwargs: Kwargs) -> None:
 
 @FUNCTIONS.implements(
     *("numpy", "__array__", "data_ptr", "const_data_ptr", "__dlpack__"),
-    *("apply_", "map_", "map2_"),
+    *("storage", "apply_", "map_", "map2_"),
 )
 def _refuse_memory(function: Any, args: Args, kwargs: Kwargs) -> None:
     ours = next(value for value in args if isinstance(value, Sharded))
     raise RuntimeError(
         f"{name_of(function)} needs the memory of table {whole_behind(ours)._place.name!r}, which "
         "shardemb has spread over the ranks. Use the module's full_weight() for a copy of the "
-        "whole, or its local_shards() for this rank's part."
+        "whole, or its local_shards() for this rank's part. To store a model, use shardemb.save, "
+        "async_save or unshard."
     )
 
 
@@ -414,54 +414,3 @@ def _share_memory(function: Any, args: Args, kwargs: Kwargs) -> Any:
     if has_memory:
         function(whole_behind(x)._writable())
     return x
-
-
-# A gradient of `sparse=True` is sparse on each rank. Torch's optimizers take it apart, work on its
-# entries, and make another from them.
-
-
-@FUNCTIONS.implements("is_sparse", "layout")
-def _about_sparsity(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    x = args[0]
-    return as_it_is(function, [x._local if type(x) is ShardedTensor else x], {})
-
-
-@FUNCTIONS.implements("coalesce", "to_dense", "sparse_mask", "is_coalesced")
-def _on_sparse(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    x = args[0]
-    if not any(type(value) is ShardedTensor and value._local.is_sparse for value in args):
-        return x if name_of(function) == "to_dense" else on_copies(function, args, kwargs)
-    like = args[-1] if name_of(function) == "sparse_mask" else x
-    with private.no_overrides():
-        own = [
-            operands.in_layout_of(like, v, "sparse_mask") if torch.is_tensor(v) else v for v in args
-        ]
-    result = function(*own, **kwargs)
-    return _beside(like, result, Kind.TABLE) if torch.is_tensor(result) else result
-
-
-@FUNCTIONS.implements("_indices", "indices", "_values", "values")
-def _entries(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    x = args[0]
-    if type(x) is not ShardedTensor or not x._local.is_sparse:
-        raise RuntimeError(f"{name_of(function)} needs a sparse tensor, but this is {x!r}")
-    return _beside(x, function(x._local), Kind.ENTRIES)
-
-
-@FUNCTIONS.implements("sparse_coo_tensor", "new")
-def _from_entries(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    entries = [v for v in args if isinstance(v, ShardedTensor) and v._place.kind is Kind.ENTRIES]
-    if len(entries) != 2:
-        return as_it_is(function, args, kwargs)
-    indices, values = entries
-    shape = values._place.replace(kind=Kind.TABLE).local_shape
-    local = torch.sparse_coo_tensor(indices._local, values._local, shape, check_invariants=False)
-    return _beside(values, local, Kind.TABLE)
-
-
-def _beside(x: ShardedTensor, local: Tensor, kind: Kind) -> ShardedTensor:
-    result = ShardedTensor(
-        local, x._place if x._place.kind is kind else x._place.replace(kind=kind)
-    )
-    result._is_gradient = x._is_gradient
-    return result

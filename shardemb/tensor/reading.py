@@ -1,8 +1,9 @@
-"""From a sharded tensor, or a view of one, to a plain copy. Its gradient goes back to the shards."""
+"""From a sharded tensor or its view to a plain copy, whose gradient goes back to the shards."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,15 +17,20 @@ from shardemb.tensor.window import Window, retyped
 _QUIETLY_GATHERED_BYTES = 256 << 20
 
 
-def begin(operation: str, tensor: ShardedTensor, *, always: bool = False) -> None:
+def begin(
+    operation: str, tensor: ShardedTensor, *, always: bool = False, words: Sequence[int] = ()
+) -> list[list[int]]:
     """Collective. Make sure that all ranks are in this operation on this tensor.
 
-    A rank that has all the values needs no other, unless it says `always`.
+    A rank that has all the values needs no other, unless it says `always`. The result has the
+    `words` of each rank that took part.
     """
     if table := tensor._table():
         table.settle()
     if (always or tensor._place.is_cut or tensor._scalars) and not tensor.is_meta:
-        tensor._place.group.enter(f"{operation} of {tensor._label()}")
+        group = tensor._place.group
+        return group.enter(f"{operation} of {tensor._label()}", [words] * group.size)
+    return [list(words)]
 
 
 def read(tensor: Sharded, operation: str) -> torch.Tensor:
@@ -54,9 +60,24 @@ def fetch(tensor: Sharded, operation: str) -> tuple[range, torch.Tensor]:
                 )
     if source._place.is_list:
         raise refusal(operation, source)
+    is_recorded = source.requires_grad and torch.is_grad_enabled()
+    is_sliced = isinstance(tensor, ShardedView) and tensor._is_sliced
+    is_band = is_sliced and tensor.dtype == source.dtype and source.dim() == 2
+    if is_band and not is_recorded and not source._place.group.is_capturing():
+        return _fetch_rows(source, Window.of(tensor).rows(), operation)
     warn_if_large(operation, source._place, source.shape[0], source.dtype)
     begin(operation, source)
     return range(source.shape[0]), gathered(source)
+
+
+def _fetch_rows(source: ShardedTensor, own: range, operation: str) -> tuple[range, torch.Tensor]:
+    """Collective. Every rank gets all rows from the first to the last that any of them wants."""
+    starts, stops = zip(*begin(operation, source, words=(own.start, own.stop)), strict=True)
+    place, rows, local = source._place, range(min(starts), max(stops)), source._local.to_dense()
+    warn_if_large(operation, place, len(rows), source.dtype)
+    band = place.replace(grid=whole.cropped(place.grid, rows))
+    parts = [part for part, _ in whole.own_parts(local, place, rows)]
+    return rows, whole.gather(band.join(parts, local).contiguous(), band)
 
 
 def within(tensor: Sharded, rows: range, band: torch.Tensor) -> torch.Tensor:

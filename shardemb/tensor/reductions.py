@@ -1,7 +1,8 @@
 """Reductions of a sharded tensor, which never gather it.
 
 Each rank reduces its own blocks. Those results form a small sharded tensor on the same grid, with
-one row or column for each block. That is gathered and reduced again: a sum of sums, a norm of norms.
+one row or column for each block. That is gathered and reduced again, as a sum of sums or a norm of
+norms.
 """
 
 from __future__ import annotations
@@ -82,7 +83,7 @@ def _finished(result: torch.Tensor, dims: Dims, keepdim: bool) -> torch.Tensor:
     return result if keepdim else result.squeeze(dims)
 
 
-def _of_blocks(name: str, x: ShardedTensor, dims: Dims, first: Reduce) -> torch.Tensor:
+def _of_blocks(name: str, x: Any, dims: Dims, first: Reduce) -> torch.Tensor:
     """Collective. Each block's result, as a matrix whose `dims` run over the blocks."""
     place = x._place
     if place.is_list:
@@ -127,7 +128,10 @@ class _ReduceBlocks(torch.autograd.Function):
         found = torch.zeros_like(local) if not local.numel() else None
         if found is None:
             with torch.enable_grad():
-                (found,) = torch.autograd.grad(ctx.run(local), local, gradient._local)
+                results = ctx.run(local)
+                (found,) = torch.autograd.grad(
+                    results, local, gradient._local, materialize_grads=True
+                )
         return ShardedTensor(found.contiguous(), ctx.place), None, None, None
 
 
@@ -135,7 +139,7 @@ def _wide(dtype: torch.dtype | None) -> torch.dtype | None:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-def _total(x: ShardedTensor, dims: Dims, dtype: torch.dtype | None) -> torch.Tensor:
+def _total(x: Any, dims: Dims, dtype: torch.dtype | None) -> torch.Tensor:
     wide = _wide(dtype or (x.dtype if x.is_floating_point() else None))
     blocks = _of_blocks("sum", x, dims, lambda part, d: part.sum(d, True, dtype=wide))
     return blocks.sum(dims, True, dtype=wide)

@@ -24,7 +24,9 @@ import torch
 from shardemb.runtime import private, tracing
 from shardemb.tensor.place import Kind, Place
 
-Rule = Callable[[Any, Sequence[Any], dict[str, Any]], Any]  # it stands for `function(*args, **kw)`
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+Rule = Callable[[Any, Args, Kwargs], Any]  # it stands for `function(*args, **kw)`
 
 
 class Rules(dict[Any, Rule]):

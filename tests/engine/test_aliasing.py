@@ -155,5 +155,4 @@ def test_the_largest_of_a_bag_with_nan_is_torchs(on, sharding):
     rows, expected = bag(bags), reference(bags)
     torch.testing.assert_close(rows, expected, equal_nan=True)
     torch.autograd.backward([rows.sum(), expected.sum()])
-    (shard,) = bag.local_shards()
-    assert_close(bag.weight.grad, reference.weight.grad[shard.rows][:, shard.columns])
+    assert_close(bag.weight.grad, reference.weight.grad)

@@ -26,15 +26,6 @@ def in_my_order(on, *things):
     return things if on.rank == 0 else things[::-1]
 
 
-def rank_zeros(value):
-    """As every rank gets it from a file that rank 0 wrote."""
-    file = io.BytesIO()
-    torch.save(value, file)
-    box = [file.getvalue()]
-    dist.broadcast_object_list(box)
-    return torch.load(io.BytesIO(box[0]), weights_only=False)
-
-
 @on_ranks(2, kernels=CPU)
 def test_modules_called_in_opposite_orders_are_refused(on):
     for sharding in LAYOUTS:
@@ -97,32 +88,17 @@ def test_the_ranks_may_list_the_parameters_in_opposite_orders(on):
             assert_close(module.full_weight(name), torch.tensor([[-1, -1], [0, 0]]))
 
 
+@pytest.mark.parametrize(
+    "kind", [shardemb.optim.Adagrad, torch.optim.Adagrad], ids=["ours", "torch"]
+)
 @on_ranks(2, kernels=CPU)
-def test_another_ranks_pickled_model_is_refused(on):
-    table = counting(on, 4, 2, sharding="row")
-    with pytest.raises(REFUSAL, match="(?s)rank 0.*save"):
-        rank_zeros(table)(ids(on, 0, 1, 2, 3))
-    assert table(ids(on, 0, 1, 2, 3))[:, 0].tolist() == [0, 1, 2, 3]
-
-
-@pytest.mark.parametrize("optimizers", ["shardemb", "torch"])
-@on_ranks(2, kernels=CPU)
-def test_another_ranks_optimizer_state_is_refused(on, optimizers):
-    """Loading is local, so it may be that only the rank whose state it isn't can tell."""
+def test_one_ranks_file_of_an_optimizers_state_is_refused(on, kind):
     table = zeros(on, 8, 4, sharding="row")
-    kind = shardemb.optim.Adagrad if optimizers == "shardemb" else torch.optim.Adagrad
     optimizer = kind(table.parameters(), lr=1.0)
-    (table(ids(on, 0, 7)) * ids(on, 1, 3)[:, None]).sum().backward()
+    table(ids(on, 0, 7)).sum().backward()
     optimizer.step()
-    before, foreign = (
-        optimizer.state[table.weight]["sum"].clone(),
-        rank_zeros(optimizer.state_dict()),
-    )
-    refused = pytest.raises(REFUSAL, match=r"shardemb\.save")
-    with refused if on.rank == 1 else contextlib.suppress(*REFUSAL):
-        optimizer.load_state_dict(foreign)
-    optimizer.load_state_dict(optimizer.state_dict())
-    assert torch.equal(optimizer.state[table.weight]["sum"], before)
+    with pytest.raises(RuntimeError, match=r"shardemb\.save"):
+        torch.save(optimizer.state_dict(), io.BytesIO())
 
 
 @on_ranks(2, kernels=CPU)

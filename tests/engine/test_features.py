@@ -160,7 +160,7 @@ def test_static_shapes_with_features_in_another_order_or_misspelt(on):
     module(batch, features=["c"])
     with pytest.raises(KeyError, match="no features 'typo'"):
         module(batch, features=["a", "typo"] if on.rank else ["a", "b"])
-    with pytest.raises(REFUSAL, match="differ in their lookups"):
+    with pytest.raises(REFUSAL, match="differ in their calls.*with the features"):
         module(batch, features=["c"] if on.rank else ["a", "b"])
     assert module(batch, features=["a", "b"]).values.tolist() == [[1, 2]]
 

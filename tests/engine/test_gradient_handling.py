@@ -31,9 +31,9 @@ def test_hooks_run_only_for_the_tables_that_a_call_reaches(on, mode):
     for loss, reached, total in losses:
         torch.compiler.reset()
         (loss if mode == "eager" else torch.compile(loss, backend="aot_eager"))().backward()
-        own = sum(p.grad.to_dense().sum() for p in module.parameters() if p.grad is not None)
+        found = sum(p.grad.to_dense().sum() for p in module.parameters() if p.grad is not None)
         assert sorted(seen) == list(reached)
-        assert shardemb.all_gather(own[None]).sum() == total * on.size
+        assert found == total * on.size
         module.zero_grad()
         seen.clear()
     module.weight("b").requires_grad_(False)
@@ -71,15 +71,13 @@ def test_a_cast_through_data_keeps_the_pending_gradient(on):
     assert first_column(module) == [-1, 0, 0, -2]
 
 
-def test_compiled_code_refuses_once_after_a_cast_through_data():
+def test_compiled_code_follows_a_cast_through_data():
     module = shardemb.Embedding(8, 4).bfloat16()
     torch.compiler.reset()
     compiled = torch.compile(lambda: module(torch.tensor([0, 7])) * 2, backend="aot_eager")
     compiled()
     (shard,) = module.parameters()
     shard.data = shard.data.float()
-    with pytest.raises(RuntimeError, match=r"cast or moved through its \.data"):
-        compiled()
     assert torch.equal(compiled(), shard[[0, 7]] * 2)
 
 

@@ -58,7 +58,7 @@ def accumulate(on, rows, micro_batches):
     optimizer = shardemb.optim.SGD(table.parameters(), lr=1.0)
     batches = [torch.randint(rows, (2048,), device=on.device) for _ in range(micro_batches)]
     counts = torch.cat(batches).bincount(minlength=rows)
-    with Bytes(table.weight) as seen:
+    with Bytes(table.weight._local) as seen:
         while batches:
             table(batches.pop()).sum().backward()
         optimizer.step()
@@ -88,7 +88,7 @@ def test_a_dropped_model_is_freed(on):
         optimizer = kind(table.parameters(), lr=1.0)
         table(ids(on, 1)).sum().backward()
         last(table, optimizer)
-        return weakref.ref(table), StorageWeakRef(table.weight.untyped_storage())
+        return weakref.ref(table), StorageWeakRef(table.weight._local.untyped_storage())
 
     endings = [
         lambda table, optimizer: None,

@@ -38,7 +38,10 @@ def test_shared_frozen_and_repeated_modules_keep_rank_zeros_weights(on, kind):
     model.source.register_forward_hook(lambda *_: calls.append(1))
     assert shardemb.parallelize(model, {"target": "row", "extras.*": "column"}) is model
     assert model.source.weight is model.target.weight and model.again is model.extras["a"]
-    assert model.source.local_shards()[0].values.shape == (10 // on.size, 6) and not model.source.training
+    assert (
+        model.source.local_shards()[0].values.shape == (10 // on.size, 6)
+        and not model.source.training
+    )
     tables, dense = shardemb.table_parameters(model), shardemb.dense_parameters(model)
     assert [p.requires_grad for p in tables] == [True, True, False] and len(dense) == 2
 

@@ -157,6 +157,16 @@ def test_averaged_models(on):
 
 
 @on_ranks(2, kernels=REAL)
+def test_an_average_over_the_ranks_leaves_a_table_as_it_is(on):
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+
+    plain, model = twins(on, Model)
+    model(ids_for(on, on.rank, 0)).backward()
+    PeriodicModelAverager(1).average_parameters(model.parameters())
+    assert_same(plain, model)
+
+
+@on_ranks(2, kernels=REAL)
 def test_ddps_own_features(on):
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
@@ -179,7 +189,6 @@ def test_ddps_own_features(on):
 
 @on_ranks(2, kernels=REAL)
 def test_what_is_refused_names_the_remedy(on):
-    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
     from torch.distributed.optim import ZeroRedundancyOptimizer
     from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -198,10 +207,6 @@ def test_what_is_refused_names_the_remedy(on):
         ("outside", lambda: torch.func.grad(lambda x: table.scores(x).sum())(model.top.weight)),
         ("dense_parameters", lambda: torch.func.functional_call(model, clones, (ids,))),
         ("dense_parameters", lambda: zero(model.parameters()).step()),
-        (
-            "dense_parameters",
-            lambda: PeriodicModelAverager(1).average_parameters(model.parameters()),
-        ),
         ("ignore", lambda: parametrize.register_parametrization(table, "weight", nn.Tanh())),
         ("ignore", lambda: parametrizations.weight_norm(table)),
         ("ignore", lambda: parametrizations.spectral_norm(table)),

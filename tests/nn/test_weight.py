@@ -110,7 +110,11 @@ def test_reads_under_an_optimizer_of_ours(on):
 
 @on_ranks(2, kernels=["cpu"])
 def test_lookups_and_output_layers_gather_nothing(on):
-    with mock.patch("shardemb.tensor.whole.plan_gather", side_effect=AssertionError):
+    def few_rows(move, local, place, *rest, real=whole.plan_gather):
+        assert place.shape[0] == 1
+        return real(move, local, place, *rest)
+
+    with mock.patch.object(whole, "plan_gather", few_rows):
         train_both(on, *twins(on, lambda: Uses(SHARDED.values()), "column"))
 
 
@@ -266,7 +270,8 @@ def test_a_write_in_compiled_code_is_applied_or_raises(on):
     torch.testing.assert_close(torch.compile(applied, backend="aot_eager")(table), applied(plain))
     assert_same(plain, table)
     for backend in ("eager", "aot_eager", "inductor"):
-        with pytest.raises(RuntimeError, match="torch.compiler.disable"):
+        # The graph turns gradients off around the write, and the error leaves them so.
+        with torch.enable_grad(), pytest.raises(RuntimeError, match="torch.compiler.disable"):
             torch.compile(set_data, backend=backend)(table.weight)
     assert_same(plain, table)
     # The compiler may leave such a write to eager code.

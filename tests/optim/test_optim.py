@@ -185,7 +185,7 @@ def test_a_step_allocates_nothing_the_size_of_a_table(on, sharding):
         table = shardemb.EmbeddingBag(200_000, 8, max_norm=9.0, sharding=sharding, device=on.device)
         optimizer = OPTIMIZERS[name][0](table.parameters(), lr=0.1)
         own = table.weight, *optimizer.state[table.weight].values()
-        with LargestTensor([getattr(t, '_local', t) for t in own]) as largest:
+        with LargestTensor([getattr(t, "_local", t) for t in own]) as largest:
             table(torch.randint(200_000, (16, 3), device=on.device)).sum().backward()
             shardemb.clip_grad_norm_(table.parameters(), 1.0)
             optimizer.step()

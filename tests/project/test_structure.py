@@ -23,6 +23,7 @@ LAYERS = [
     "optim",
     "serving",
     "state",
+    "migrate",
     "integrations",
     "cli",
 ]
@@ -55,13 +56,15 @@ def test_imports_run_one_way():
             upward = LAYERS.index(other.split(".")[1]) > LAYERS.index(module.split(".")[1])
             # `make_plan` takes a model, so it alone in the planner stands above the modules.
             assert module == "shardemb.planner.make_plan" or not upward, f"{module} imports {other}"
+        uses_migrate = any(other.startswith("shardemb.migrate") for other in imported)
+        assert module.startswith("shardemb.migrate") or not uses_migrate, module
     graphlib.TopologicalSorter(graph).prepare()
 
 
 # What a subclass of nn.Module is meant to override or use, and public names of Python's own.
 SUBCLASS_INTERFACE = {
     *("_apply", "_parameters", "_save_to_state_dict", "_load_from_state_dict"),
-    *("_replace", "_asdict", "_fields", "_exit"),
+    *("_replace", "_asdict", "_fields", "_exit", "_Unpickler"),
 }
 
 
@@ -141,8 +144,8 @@ names = [kind.__name__.lower() for kind in set(subclasses(torch.optim.Optimizer)
 print("optimizers of one name:", sorted({name for name in names if names.count(name) > 1}))
 
 shardemb.Embedding(3, 2)(torch.tensor([1])).sum().backward()
-hooks = surface()["torch.optim.optimizer", "_global_optimizer_pre_hooks"][1]
-print("hooks begin with a table:", hooks)
+hooks = sum(count for (_, name), (_, count) in surface().items() if name.startswith("_global"))
+print("global hooks after a lookup:", hooks)
 print("compiler:", [name for name in ("torch._dynamo", "torch._inductor") if name in sys.modules])
 """
 
@@ -152,7 +155,7 @@ def test_the_import_changes_nothing_and_eager_lookups_never_load_the_compiler():
     assert result.stdout.splitlines() == [
         "changed: []",
         "optimizers of one name: []",
-        "hooks begin with a table: 1",
+        "global hooks after a lookup: 0",
         "compiler: []",
     ], result.stderr
 

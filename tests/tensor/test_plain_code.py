@@ -177,7 +177,9 @@ def test_jagged_ids_and_a_tied_head(on):
         results = []
         for table in twins(on, lambda: nn.Embedding(12, 6), sharding):
             w = table.weight
-            scores = [F.linear(x, w).values() for x in (F.embedding(nested, w), table(nested) + w[0])]
+            scores = [
+                F.linear(x, w).values() for x in (F.embedding(nested, w), table(nested) + w[0])
+            ]
             sum(part.sin().sum() for part in scores).backward()
             results.append([*scores, torch.cat([w.grad])])
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,64 @@
+"""The rules for a gradient of `sparse=True`, which is sparse on each rank.
+
+Torch's optimizers take it apart, work on its entries, and make another from them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardemb.runtime import private
+from shardemb.tensor import operands
+from shardemb.tensor.functions import as_it_is, name_of, on_copies
+from shardemb.tensor.place import Kind
+from shardemb.tensor.sharded import FUNCTIONS, Args, Kwargs, ShardedTensor
+
+
+@FUNCTIONS.implements("is_sparse", "layout")
+def _about_sparsity(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    x = args[0]
+    return as_it_is(function, [x._local if type(x) is ShardedTensor else x], {})
+
+
+@FUNCTIONS.implements("coalesce", "to_dense", "sparse_mask", "is_coalesced")
+def _on_sparse(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    x = args[0]
+    if not any(type(value) is ShardedTensor and value._local.is_sparse for value in args):
+        return x if name_of(function) == "to_dense" else on_copies(function, args, kwargs)
+    like = args[-1] if name_of(function) == "sparse_mask" else x
+    with private.no_overrides():
+        own = [
+            operands.in_layout_of(like, v, "sparse_mask") if torch.is_tensor(v) else v for v in args
+        ]
+    result = function(*own, **kwargs)
+    return _beside(like, result, Kind.TABLE) if torch.is_tensor(result) else result
+
+
+@FUNCTIONS.implements("_indices", "indices", "_values", "values")
+def _entries(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    x = args[0]
+    if type(x) is not ShardedTensor or not x._local.is_sparse:
+        raise RuntimeError(f"{name_of(function)} needs a sparse tensor, but this is {x!r}")
+    return _beside(x, function(x._local), Kind.ENTRIES)
+
+
+@FUNCTIONS.implements("sparse_coo_tensor", "new")
+def _from_entries(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    entries = [v for v in args if isinstance(v, ShardedTensor) and v._place.kind is Kind.ENTRIES]
+    if len(entries) != 2:
+        return as_it_is(function, args, kwargs)
+    indices, values = entries
+    shape = values._place.replace(kind=Kind.TABLE).local_shape
+    local = torch.sparse_coo_tensor(indices._local, values._local, shape, check_invariants=False)
+    return _beside(values, local, Kind.TABLE)
+
+
+def _beside(x: ShardedTensor, local: Tensor, kind: Kind) -> ShardedTensor:
+    result = ShardedTensor(
+        local, x._place if x._place.kind is kind else x._place.replace(kind=kind)
+    )
+    result._is_gradient = x._is_gradient
+    return result
