@@ -80,6 +80,23 @@ class Ranker(nn.Module):
         return self.head(self.tables({"a": ids})["a"])
 
 
+class Halved(shardemb.Embedding):
+    def forward(self, ids):
+        return super().forward(ids) / 2
+
+
+class Viewing(nn.Module):
+    """It keeps views of a weight, which release 0.1 followed."""
+
+    def __init__(self, halved):
+        super().__init__()
+        self.halved, self.table = halved, nn.Embedding(7, 4)
+        self.some, self.last = self.table.weight[1:5], self.table.weight.detach()[6]
+
+    def forward(self, ids):
+        return (self.halved(ids) + self.table(ids)) @ self.some.T + self.last
+
+
 def _bag():
     return nn.EmbeddingBag(7, 4, mode="sum")
 
@@ -175,6 +192,21 @@ def _fused_tables():
     # A pickle stores such a reference to a weight in a way of its own.
     tables.weights = [tables[0].weight]
     return tables
+
+
+def viewing(is_sharded):
+    """The optimizers and the model. Its loss is that of the case "head"."""
+    if is_sharded:
+        halved = Halved.from_pretrained(_filled(nn.Embedding(7, 4)).weight, False, sharding="row")
+    else:
+        halved = _filled(nn.Embedding(7, 4))
+        halved.register_forward_hook(lambda _, ids, rows: rows / 2)
+    model = Viewing(halved)
+    _filled(model.table)
+    if is_sharded:
+        shardemb.parallelize(model, Grid([3, 4], [1, 3], [[0, 1], [1, 0]]))
+    ours = shardemb.optim.Adagrad if is_sharded else torch.optim.Adagrad
+    return [ours(halved.parameters(), 0.1), torch.optim.Adam(model.table.parameters(), 0.1)], model
 
 
 ODD_NAMES = "user.id", "type"

@@ -40,6 +40,12 @@ def record_files_of_each_rank(runs, rank, size):
         torch.save(trained(case, size, wrap), f"wrapped_{name}_{rank}_of_{size}.pt")
 
 
+def record_own_classes(rank):
+    optimizers, model = released.viewing(is_sharded=True)
+    released.train("head", model, optimizers, range(RECORDED_STEPS))
+    torch.save((optimizers, model), f"own_classes_{rank}_of_2.pt")
+
+
 def record_folders(runs, size):
     for case in CASES if size > 1 else released.ONE_RANK_CHECKPOINTS:
         folder = f"checkpoint_{case}" if size > 1 else f"one_rank_checkpoint_{case}"
@@ -100,6 +106,7 @@ def record(rank, size, store):
     record_folders(runs, size)
     record_served_models(runs, rank, size)
     if size > 1:
+        record_own_classes(rank)
         dist.destroy_process_group()
 
 

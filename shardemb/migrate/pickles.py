@@ -35,7 +35,7 @@ _HOOKS = "_state_dict_hooks", "_load_state_dict_pre_hooks"
 
 
 def load(path: str | os.PathLike[str], map_location: Any = None) -> Any:
-    """Collective. What shardemb 0.1 wrote with `torch.save` or `pickle`, as objects of this release.
+    """Collective. What shardemb 0.1 wrote with `torch.save` or `pickle`, as present objects.
 
     Each rank opens the file that the same rank wrote, and tables keep their layout. An optimizer
     must be in the same file as its model. As with any pickle, the file can run code.
@@ -176,12 +176,13 @@ class _Conversion:
 
 def _convert_table(table: ShardedTable, state: State) -> None:
     """The Parameter changes in place, since modules and optimizers may hold it already."""
-    old, kind = state["parameter"], Kind.KEYED if table.is_keyed else Kind.TABLE
+    old: Any = state["parameter"]
+    kind = Kind.KEYED if table.is_keyed else Kind.TABLE
     place = Place(state["grid"], state["group"], kind, state["name"], state["mean"])
     local = old.new_empty(0, state["dim"]) if table.is_keyed else old.detach()
     attributes = dict(vars(old))
     torch.utils.swap_tensors(old, nn.Parameter(ShardedTensor(local, place), old.requires_grad))
-    vars(old).update(attributes)
+    old.__dict__.update(attributes)
     state["format"] = PICKLE_FORMAT
     state.setdefault("origin", Origin())
     state.setdefault("updates", 0)

@@ -158,7 +158,7 @@ class _Loading:
                     contents[label] = keyed_state.parsed(fields, "", len(cell.columns), table.seed)
             return [(own.steps, own.seed) for own in contents.values()]
 
-        numbers = sum(self.group.together(parse), [])
+        numbers = [own for theirs in self.group.together(parse) for own in theirs]
         if not isinstance(table, ShardedKeys):
             weights = {label: fields["weight"] for label, fields in parts.items()}
             return {"weight": joined(weights, table.place, table.local, what)}

@@ -199,7 +199,7 @@ def _lags(optimizer: Optimizer, table: ShardedTable) -> bool:
 def _holders(
     tables: Iterable[ShardedTable], given: Sequence[Optimizer]
 ) -> dict[ShardedTable, list[tuple[Optimizer, dict[str, Any]]]]:
-    """For each table: the given optimizers and shardemb's that hold it, each with the param group."""
+    """By table: the given optimizers and shardemb's that hold it, each with the param group."""
     by_parameter = {id(table.parameter): table for table in tables}
 
     def others() -> list[Optimizer]:

@@ -127,25 +127,26 @@ def test_one_ranks_file_is_refused_unless_it_would_have_everything(on):
     assert_same(replica, torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
 
 
-@pytest.mark.parametrize("save", [dcp.save, dcp.async_save])
-@on_ranks(2, kernels=["cpu"])
-def test_torch_checkpointing_keeps_every_shard(on, tmp_path, save):
+@on_ranks(2, kernels=CPU)
+def test_torch_checkpointing_keeps_every_shard(on, tmp_path):
     source = build(on)
     expected = shardemb.full_state_dict(source)
-    # Torch's thread makes collectives, so it gets a group of its own.
-    group = dist.new_group() if save is dcp.async_save else None
-    result = save({"model": source.state_dict()}, checkpoint_id=tmp_path, process_group=group)
-    if group:
-        nn.init.zeros_(source[1][1].weight)
-        result.result()
+    dcp.save({"model": source.state_dict()}, checkpoint_id=tmp_path)
     for target in (build(on), build(on, "row")):
         state = {"model": target.state_dict()}
         dcp.load(state, checkpoint_id=tmp_path)
         target.load_state_dict(state["model"])
         assert_same(target, expected)
-    state = {"model": plain(on).state_dict()}
+    state = {"model": plain(on).cpu().state_dict()}
     dcp.load(state, checkpoint_id=tmp_path)
     torch.testing.assert_close(state["model"], expected, rtol=0, atol=0)
+
+
+@on_ranks(2, kernels=["cpu"])
+def test_torchs_async_save_is_refused_before_it_writes(on, tmp_path):
+    with pytest.raises(RuntimeError, match="shardemb.save, async_save"):
+        dcp.async_save(build(on).state_dict(), checkpoint_id=tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

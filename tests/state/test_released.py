@@ -68,6 +68,15 @@ def test_pickled_data_parallel_wrappers(on):
 
 
 @on_ranks(2, kernels=["cpu"])
+def test_a_pickle_with_its_own_classes_views_and_the_optimizers_first(on):
+    optimizers, model = migrate.load(FORMAT[2] / f"own_classes_{on.rank}_of_2.pt")
+    released.train("head", model, optimizers, range(RECORDED_STEPS, ALL_STEPS))
+    optimizers, plain = released.viewing(is_sharded=False)
+    released.train("head", plain, optimizers, range(ALL_STEPS))
+    torch.testing.assert_close(shardemb.full_state_dict(model), plain.state_dict())
+
+
+@on_ranks(2, kernels=["cpu"])
 def test_a_pickle_opens_only_on_the_rank_that_wrote_it(on):
     with pytest.raises(RuntimeError, match="sharded for rank 0 of 2, but are used by rank 1 of 2"):
         migrate.load(FORMAT[2] / "modules_0_of_2.pt")
