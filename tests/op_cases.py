@@ -24,6 +24,7 @@ from shardemb import (
     full_state_dict,
     optim,
 )
+from shardemb.tensor.sharded import ShardedTensor
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 WIDTHS = [1, 2, 3, 4, 8, 12, 16, 17, 32, 33, 48, 64, 100, 128, 136, 260]
@@ -42,9 +43,10 @@ def grid(rows, columns):
 
 
 def whole(module, name, like=None):
-    """A table as one float64 matrix; or `like`, which has the shape of the table's Parameter."""
+    """A table as one float64 matrix; or `like`, which is sharded as it is, or is local values."""
     cells = module.local_shards(name)
-    flat = (module.weight(name) if like is None else like).detach().to_dense().cpu().flatten()
+    like = module.weight(name) if like is None else like
+    flat = getattr(like, "_local", like).to_dense().cpu().flatten()
     matrix = torch.zeros(cells[-1].rows.stop, cells[-1].columns.stop, dtype=torch.float64)
     for cell, values in zip(cells, flat.split([c.values.numel() for c in cells]), strict=True):
         matrix[block_of(cell)] = values.view(cell.values.shape)
@@ -57,6 +59,8 @@ def block_of(cell):
 
 def unaligned(tensor):
     """A copy that is aligned to its elements, but to nothing wider."""
+    if isinstance(tensor, ShardedTensor):
+        return ShardedTensor(unaligned(tensor._local), tensor._place)
     return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 
 
@@ -93,6 +97,7 @@ class Case:
             if rng.random() < 0.25:
                 parameter = self.module.weight(table.name)
                 parameter.data = unaligned(parameter.data)
+                assert parameter._local.storage_offset() == 1
             values = self.values((table.rows, table.dim), table.dtype)
             for cell in self.module.local_shards(table.name):
                 cell.values.copy_(values[block_of(cell)])
@@ -240,7 +245,7 @@ def retrieve(device, dtype=torch.float32):
     loss.backward()
     excluded = ids.flip(0)[:, None]
     best = table.topk(weight[:2], 3, exclude=excluded)
-    return [loss, table.weight.grad, *best, table.rank(weight[:2], ids, exclude=excluded)]
+    return [loss, table.weight.grad._local, *best, table.rank(weight[:2], ids, exclude=excluded)]
 
 
 def train_keyed(device, dtype=torch.float32, alone=None):

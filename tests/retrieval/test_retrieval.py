@@ -340,4 +340,4 @@ def test_the_tables_gradient_is_never_copied():
 
     with mock.patch.object(softmax.CrossEntropyCall, "_new_table_gradient", noted):
         table.cross_entropy(table(ids), ids).backward()
-    assert made == [table.weight.grad.data_ptr()]
+    assert made == [table.weight.grad._local.data_ptr()]

@@ -79,12 +79,12 @@ def test_rows_past_2_to_the_31_and_keys_past_2_to_the_32(device):
     # The second table's last row and the first table's row 9 share the low 32 bits of their keys.
     places = torch.tensor([0, 9, 2**31 - 1, 2**31, rows - 3, rows - 1], device=device)
     for parameter in module.parameters():
-        parameter.detach().view(-1)[places] = torch.arange(6.0, device=device).bfloat16()
+        parameter._local.view(-1)[places] = torch.arange(6.0, device=device).bfloat16()
     out = module(dict.fromkeys(grids, places[torch.tensor([[5, 0], [3, 5], [2, 4], [1, 5]])]))
     assert out.values.tolist() == [[5, 5], [8, 8], [6, 6], [6, 6]]
     out.values.backward(torch.tensor([[1.0, 2.0]], device=device).expand(4, 2))
     optimizer.step()
-    first, second = (p.detach().view(-1)[places].tolist() for p in module.parameters())
+    first, second = (p._local.view(-1)[places].tolist() for p in module.parameters())
     assert (first, second) == ([-1, 0, 1, 2, 3, 2], [-2, -1, 0, 1, 2, -1])
 
 

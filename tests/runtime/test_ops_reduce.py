@@ -18,7 +18,7 @@ def test_a_sparse_gradient_has_each_touched_row_once_and_in_order(device):
         case = Case(seed, device, cuts=(1, 1), sparse=True)
         case.check()
         for name, touched in case.touched.items():
-            rows = case.module.weight(name).grad._indices()[0]
+            rows = case.module.weight(name).grad._local._indices()[0]
             assert rows.tolist() == touched.nonzero()[:, 0].tolist()
 
 
@@ -112,7 +112,7 @@ def values_and_state(module, optimizer, name):
         if key == "rowwise_sum":
             cells = module.local_shards(name)
             widths = torch.tensor([len(cell.columns) for cell in cells for _ in cell.rows])
-            state = state.cpu().repeat_interleave(widths)
+            state = state._local.cpu().repeat_interleave(widths)
         if key != "step":
             found.append(whole(module, name, state))
     return found
@@ -237,9 +237,9 @@ def test_a_static_owner_sorts_only_the_ids_that_it_got(device, rows, count):
     for _ in range(2):
         ids = torch.randint(min(rows, 3000), (count,), device=device) * (rows // min(rows, 3000))
         distinct, repeats = ids.unique(return_counts=True)
-        parameter.detach()[distinct] = 0
+        parameter._local[distinct] = 0
         module({"t": ids})["t"].sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-        assert parameter[distinct].tolist() == (-repeats).tolist()
+        assert parameter._local[distinct].tolist() == (-repeats).tolist()
     assert module._routes().latest.is_padded()
