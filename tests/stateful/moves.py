@@ -237,15 +237,15 @@ def freeze_or_free(world, name):
 @move(
     sharding=LAYOUTS,
     max_bytes=st.sampled_from([1 << 30, 1 << 30, 2001]),
-    name_it=st.sampled_from([True] * 7 + [False]),
+    name_it=st.sampled_from([True] * 3 + [False]),
 )
 def reshard(world, sharding, max_bytes, name_it):
     world.forget()
     world.zero_grad()
     before, parameters = world.check_whole(), list(world.module.parameters())
     large = any(table.rows > 1000 for table in world.tables)
-    # shardemb's optimizers follow their tables without being named, though that is slow.
-    optimizers = [world.optimizer] if name_it or "torch" in world.kind else []
+    # An optimizer that is not named stays right, though that is slow.
+    optimizers = [world.optimizer] if name_it else []
     shardemb.reshard(world.module, sharding, optimizers, max_bytes=max_bytes * 100**large)
     for name, whole in before.items():
         for rows, columns, values in world.module.local_shards(name):
@@ -297,8 +297,16 @@ def load_full_state_dict(world, seed):
     shardemb.load_full_state_dict(world.module, state if world.on.rank == 0 else {})
 
 
-def through_a_file(value, weights_only=False):
+def through_a_file(world, value, weights_only=False):
+    """A deep copy instead where other ranks hold parts of a table, since a file is then refused."""
     file = io.BytesIO()
+    # An optimizer that a reshard wasn't given has its state in the earlier layout.
+    states = [tensor for state in world.optimizer.state.values() for tensor in state.values()]
+    tensors = [*world.module.parameters(), *states]
+    if any(hasattr(tensor, "_place") and tensor._place.is_cut for tensor in tensors):
+        with pytest.raises(RuntimeError, match="other ranks hold parts"):
+            torch.save(value, file)
+        return copy.deepcopy(value)
     torch.save(value, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only)
 
@@ -306,7 +314,7 @@ def through_a_file(value, weights_only=False):
 @move()
 def reload_plain_state_dicts(world):
     world.before_writing(world.weights)
-    states = through_a_file([world.module.state_dict(), world.optimizer.state_dict()], True)
+    states = through_a_file(world, [world.module.state_dict(), world.optimizer.state_dict()], True)
     world.module.reset_parameters()
     world.optimizer.state.clear()
     world.module.load_state_dict(states[0])
@@ -315,9 +323,10 @@ def reload_plain_state_dicts(world):
 
 @move(how=st.sampled_from(["deepcopy", "torch.save"]))
 def go_on_with_a_copy(world, how):
-    world.originals += [(shard, shard.detach().clone()) for shard in world.module.parameters()]
-    duplicate = copy.deepcopy if how == "deepcopy" else through_a_file
-    module, world.optimizer = duplicate((world.module, world.optimizer))
+    world.originals += [(weight, weight._local.clone()) for weight in world.module.parameters()]
+    both = world.module, world.optimizer
+    copied = copy.deepcopy(both) if how == "deepcopy" else through_a_file(world, both)
+    module, world.optimizer = copied
     world.replace_module(module)
 
 
@@ -328,4 +337,4 @@ def finish(world):
     train(world, clipping=None, count=2, seed=0)
     world.check()
     world.check_whole()
-    assert all(torch.equal(shard, values) for shard, values in world.originals)
+    assert all(torch.equal(weight._local, values) for weight, values in world.originals)

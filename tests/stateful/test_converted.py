@@ -100,6 +100,30 @@ class Program:
             torch.manual_seed(n)
             nn.init.normal_(weight.data[n % 3 :]) if n % 2 else weight.data[:, n % 6].mul_(2)
 
+    def penalize(self, n):
+        """In one loss with a lookup of the same table."""
+        self.call(n)
+        expected, actual = self.held.pop()
+        for model, results in zip(self.models, (expected, [actual]), strict=True):
+            penalty = sum(p.norm() if n % 2 else p.square().mean() for p in model.parameters())
+            loss = penalty + sum(rows.sin().sum() for rows in results) / len(results)
+            if loss.requires_grad:
+                loss.backward()
+
+    def decay(self, n):
+        """Results that wait for their values must have the earlier ones."""
+        for model in self.models:
+            weight, other = model.tables[n % 4].weight, model.tables[n // 4 % 4].weight
+            if n % 3:
+                weight.data.mul_(0.9) if n % 3 == 1 else weight.data.lerp_(other.data, 0.1)
+            else:
+                weight.data = 0.9 * weight.data + 0.1 * other.data
+
+    def reduce(self, n):
+        function = [torch.sum, torch.norm, torch.amax][n % 3]
+        plain, sharded = (function(m.tables[n % 4].weight, dim=n % 5 % 2) for m in self.models)
+        torch.testing.assert_close(sharded, plain)
+
     def bad_id(self, n):
         self.models[1].tables[0].check()
         ids = torch.full((1, 1), 11 + (self.on.rank == n % self.on.size), device=self.on.device)
@@ -138,6 +162,7 @@ class Program:
 MOVES = [
     *("call", "call_several", "evaluate", "view", "backward", "step", "train", "write"),
     *("bad_id", "freeze_or_free", "reshard", "restart", "go_on_with_a_copy"),
+    *("penalize", "decay", "reduce"),
 ]
 
 

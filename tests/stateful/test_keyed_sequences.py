@@ -224,6 +224,10 @@ class Program:
         self.settle()
         both = self.module, self.optimizer
         pickles = self.on.device.type == "cpu" and self.rng.random() < 0.5
+        if pickles and self.on.size > 1:
+            with pytest.raises(RuntimeError, match=r"shardemb\.save"):
+                pickle.dumps(both)
+            pickles = False
         self.go_on_with(*(pickle.loads(pickle.dumps(both)) if pickles else copy.deepcopy(both)))
 
     def check(self):
@@ -239,7 +243,6 @@ MOVES = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:state_dict")
 @on_ranks(1, 2, 3)
 def test_any_sequence_of_calls_equals_a_dict_of_rows(on, tmp_path):
     programs = (8 if on.device.type == "cpu" else 2) * (

@@ -124,10 +124,14 @@ class World:
         self.optimizer.zero_grad()
         self.reference_optimizer.zero_grad()
 
-    def clip(self, max_norm, norm_type):
-        # One table's rounding reaches the others through the norm.
+    def share_rounding(self):
+        """One table's rounding reaches the others through a norm of all. Returns its dtype."""
         precision = coarsest(*self.precision.values())
         self.precision = dict.fromkeys(self.precision, precision)
+        return precision
+
+    def clip(self, max_norm, norm_type):
+        precision = self.share_rounding()
         norm = shardemb.clip_grad_norm_(self.module.parameters(), max_norm, norm_type)
         assert_close(norm, self.reference.clip(max_norm, norm_type), precision)
 
