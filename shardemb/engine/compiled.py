@@ -7,6 +7,7 @@ recompile. The engine's anchor stands in for them, as it does in eager mode.
 
 from __future__ import annotations
 
+import abc
 import json
 import weakref
 from collections.abc import Sequence
@@ -24,18 +25,18 @@ from shardemb.tensor.sharded import ShardedTensor
 _OUTPUT_DTYPES = *TABLE_DTYPES, torch.int64
 
 
-class Bridge:
+class Bridge(abc.ABC):
     """Lets traced code make calls on some tables. A subclass says which calls there are."""
 
     def __init__(self) -> None:
         self.handle = tracing.new_handle(weakref.ref(self))
 
+    @abc.abstractmethod
     def make_call(self, constants: list[Any], tensors: Tensors, numbers: list[int]) -> Call:
         """Each time the graph runs: the call that was described to `start`.
 
         The call must copy what it keeps of `tensors`, since Inductor may reuse their memory.
         """
-        raise NotImplementedError
 
     def start(
         self,

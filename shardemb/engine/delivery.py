@@ -1,7 +1,8 @@
 """The end of a backward pass: its gradients become each table's dense, COO or compact `.grad`.
 
 Dense and COO gradients go through autograd, so hooks and `autograd.grad` work. Those of a table
-that one of shardemb's optimizers holds stay compact, and wait among the pending gradients.
+that one of shardemb's optimizers holds stay compact, and wait among the pending gradients. If such
+a table has a hook, its gradient is COO until the step, so the same rows count as touched.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from shardemb.engine.gradient import DenseGradient, SparseGradient, TableGradien
 from shardemb.engine.pending import PendingGradients
 from shardemb.engine.reduce import GradientSum
 from shardemb.engine.shards import Shards
-from shardemb.runtime import memory
+from shardemb.runtime import memory, private
 from shardemb.tensor.sharded import ShardedTensor
 
 # By table: whether this pass adds to its `.grad`, or None if `autograd.grad` asks for it.
@@ -36,12 +37,12 @@ def deliver(
     accumulates: Accumulates | None,
 ) -> dict[int, torch.Tensor]:
     """What autograd gets, by table. `accumulates` is given if the pass is for some leaves only."""
-    compact, ordinary = set(), set()
+    compact, hooked, ordinary = set[int](), set[int](), set[int]()
     for table in _tables_of(shards, gradients):
         if shards.parameters[table].requires_grad:
             accumulated = True if accumulates is None else accumulates[table]
             if accumulated and shards.tables[table].optimizers:
-                compact.add(table)
+                (hooked if _has_hooks(shards, table) else compact).add(table)
             elif accumulated and table in shards.keyed:
                 raise RuntimeError(
                     f"table {shards.tables[table].name!r} is keyed, and no optimizer from "
@@ -57,7 +58,19 @@ def deliver(
                 ordinary.add(table)
     if compact:
         keep_compact(shards, pending, _limited(gradients, compact))
-    return _for_torch(shards, _limited(gradients, ordinary), ordinary) if ordinary else {}
+    ordinary |= hooked
+    return _for_torch(shards, _limited(gradients, ordinary), ordinary, hooked) if ordinary else {}
+
+
+def _has_hooks(shards: Shards, table: int) -> bool:
+    parameter = shards.tables[table].parameter
+    found = private.count_gradient_hooks(parameter) > parameter._averages_plain_gradients
+    if found and table in shards.keyed:
+        raise RuntimeError(
+            f"table {shards.tables[table].name!r} is keyed, so shardemb has no tensor of its "
+            "gradient to give to a hook: register the hook on the looked-up rows"
+        )
+    return found
 
 
 def _tables_of(shards: Shards, gradients: Sequence[TableGradient]) -> Sequence[int]:
@@ -77,9 +90,12 @@ def _limited(gradients: Sequence[TableGradient], tables: set[int]) -> list[Table
 
 
 def _for_torch(
-    shards: Shards, gradients: Sequence[TableGradient], tables: set[int]
+    shards: Shards, gradients: Sequence[TableGradient], tables: set[int], stepped: set[int]
 ) -> dict[int, torch.Tensor]:
-    """A table's gradient is COO only if all its parts are sparse, as in torch."""
+    """A table's gradient is COO only if all its parts are sparse, as in torch.
+
+    For the tables that are `stepped` by shardemb's optimizers, every lookup counts as sparse.
+    """
     dense: dict[int, torch.Tensor] = {}
     sparse = [gradient for gradient in gradients if isinstance(gradient, SparseGradient)]
     for table, values in (g for g in gradients if isinstance(g, DenseGradient)):
@@ -89,8 +105,9 @@ def _for_torch(
         dense[table] = dense[table].add_(share) if table in dense else share
     for gradient in sparse:
         for table in set(gradient.dense_tables).intersection(gradient.tables or ()) - dense.keys():
-            like = shards.locals[table]
-            dense[table] = memory.empty(like.shape, like.dtype, like.device).zero_()
+            if table not in stepped:
+                like = shards.locals[table]
+                dense[table] = memory.empty(like.shape, like.dtype, like.device).zero_()
     total, others = GradientSum(shards, sparse), sorted(tables - dense.keys())
     coo = dict(zip(others, total.as_coo(others), strict=True)) if others else {}
     if dense and sparse:

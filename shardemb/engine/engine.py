@@ -143,7 +143,8 @@ class Engine:
         if not found or shards is None:
             return {}
         trained = map(_requires_grad, shards.parameters)
-        if accumulates is None and self._all_compact() and all(trained):
+        is_usual = accumulates is None and not private.any_gradient_hooks(shards.parameters)
+        if is_usual and self._all_compact() and all(trained):
             delivery.keep_compact(shards, self.pending, found)
             return {}
         return delivery.deliver(shards, self.pending, found, accumulates)

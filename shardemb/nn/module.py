@@ -49,6 +49,10 @@ class HeldTable(NamedTuple):
     spec: Table  # with this module's options, and the table's present dtype
 
 
+class _Registries(dict[ShardedTable, dict[str, Any]]):
+    """The dict that holds each table's Parameter. `torch.export` would copy a plain dict's."""
+
+
 class ShardedModule(nn.Module):
     """Looks some tables up, by routes that are built again when a table changes."""
 
@@ -76,7 +80,7 @@ class ShardedModule(nn.Module):
             self._fusion.add(tables[0])
         self._engine = engine_of(tables)
         registries = map(private.parameters_by_name, self._holders().values())
-        self._registries = dict(zip(tables, registries, strict=True))
+        self._registries = _Registries(zip(tables, registries, strict=True))
         for spec, table in zip(self._specs, tables, strict=True):
             table.watchers.append(weakref.WeakMethod(self._table_changed))
             if spec.max_norm is not None and not table.renormed:

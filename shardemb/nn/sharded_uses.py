@@ -184,4 +184,9 @@ def _use(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         named = {key: described(value) for key, value in kwargs.items()}
         if (result := USES[name](*map(described, args), **named)) is not None:
             return result
+        if name.startswith("embedding") and kwargs.get("max_norm") is not None:
+            # On a copy, the renormalisation would be lost.
+            ids, values = args[0], args[1].detach()
+            torch.embedding_renorm_(values, ids, kwargs["max_norm"], kwargs["norm_type"])
+            kwargs = kwargs | {"max_norm": None}
     return functions.on_copies(function, args, kwargs)

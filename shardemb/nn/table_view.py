@@ -54,7 +54,7 @@ class TableView:
         if len(self.shape) != 2 or not readers.dim:
             return None
         (rows, width), strides = self.shape[::order], self.strides[::order]
-        if width != readers.dim or strides != (width, 1):
+        if width != readers.dim or strides != (width, 1) or self.offset % width:
             return None
         if self.detached and readers.table.parameter.requires_grad and torch.is_grad_enabled():
             return None  # the query needs its gradient, and the table must get none

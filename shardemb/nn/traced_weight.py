@@ -1,7 +1,8 @@
 """A table's Parameter under `torch.compile`.
 
-No graph holds a table's values. A lookup or an output layer becomes one of the module's calls, any
-other read gathers the table, and a write is left to eager code.
+No graph holds a table's values. A lookup or an output layer becomes one of the module's calls.
+Writes, and arithmetic among tables and scalars, are left to eager code. Any other read gathers the
+table, and so does arithmetic under `fullgraph=True`.
 """
 
 from __future__ import annotations
@@ -58,6 +59,9 @@ def _trace(function: Any, args: Args, kwargs: Kwargs) -> Any:
     takes_model = first is None and (name == "to" or name.endswith("_as"))
     if takes_model or name.startswith("new_") or name.endswith("_like"):
         return function(*_mapped(_blank, tuple(args)), **_mapped(_blank, kwargs))
+    is_arithmetic = functions.is_arithmetic(name) and not _has_plain_operand(args, kwargs)
+    if is_arithmetic and tracing.graph_may_break():
+        return _outside_graph(function, args, kwargs)
     if name in USES and "out" not in kwargs and has_usual_arguments(function):
         result = USES[name](*views, **named)
         if result is not None:
@@ -96,6 +100,11 @@ def _ours(values: Any) -> list[Any]:
         inner = values.values() if isinstance(values, dict) else values
         return [tensor for value in inner for tensor in _ours(value)]
     return [values] if isinstance(values, Sharded) else []
+
+
+def _has_plain_operand(args: Args, kwargs: Kwargs) -> bool:
+    plain = [v for v in (*args, *kwargs.values()) if not isinstance(v, Sharded)]
+    return any(isinstance(value, Tensor) and value.dim() > 0 for value in plain)
 
 
 def _mapped(function: Any, values: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardemb.engine.compact import CompactGradient
 from shardemb.engine.table import table_of
 from shardemb.runtime.group import Group
 
@@ -41,6 +42,9 @@ class GradScaler(torch.amp.GradScaler):
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         tables = list(filter(None, map(table_of, parameters)))
         group = self._group or (tables[0].group if tables else Group())
+        # A compact gradient is summed in float32, so torch's objection is only to the others.
+        halves = (p.grad for p in parameters if p.dtype == torch.float16 and p.grad is not None)
+        allow_fp16 = allow_fp16 or all(type(gradient) is CompactGradient for gradient in halves)
         flags = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16).values()
         overflow = torch.stack([found_inf, *(flag.to(found_inf) for flag in flags)]).amax()
         group.enter_quietly("GradScaler's unscale_ or step")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -135,8 +136,16 @@ def is_registry(name: str) -> bool:
     return name in ("_parameters", "_buffers", "_modules")
 
 
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def count_gradient_hooks(tensor: torch.Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def any_gradient_hooks(tensors: Sequence[torch.Tensor]) -> bool:
+    return any(map(_hooks_of, tensors)) or any(map(_late_hooks_of, tensors))
+
+
+_hooks_of = operator.attrgetter("_backward_hooks")
+_late_hooks_of = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
 def has_state_dict_hooks(module: nn.Module) -> bool:
@@ -210,10 +219,6 @@ def hide_from_ddp(model: Any, names: Iterable[str]) -> None:
         # DDP spells the names of the root module's own Parameters in two ways.
         hidden += [name] if "." in name else [name, f".{name}"]
     model._ddp_params_and_buffers_to_ignore = list(dict.fromkeys(hidden))
-
-
-def device_of_scaler(scaler: Any) -> str:
-    return scaler._device
 
 
 def forward_pre_hooks(module: nn.Module) -> list[object]:

@@ -35,6 +35,15 @@ def run_while_tracing(function: Function) -> Function:
     return function
 
 
+@run_while_tracing
+def graph_may_break() -> bool:
+    """While the compiler traces: whether it may leave a call to eager code."""
+    from torch._dynamo import symbolic_convert, utils
+
+    is_one_graph = symbolic_convert.InstructionTranslator.current_tx().one_graph
+    return not is_one_graph and not utils._get_error_on_graph_break()
+
+
 def never_compiled_alone(function: Function) -> Function:
     """Compiled code may inline it. Called from eager code, it and its callees run eagerly.
 

@@ -42,7 +42,7 @@ _UNTAGGED = (
     *("where", "lerp", "nan_to_num", "floor_divide", "rsub", "square", "softplus", "softshrink"),
     *("hardtanh", "hardshrink", "leaky_relu", "elu", "gelu", "silu", "mish", "threshold"),
 )
-_SLICES = "slice", "select", "split", "split_with_sizes", "unbind", "diagonal"
+_SLICES = "slice", "select", "split", "split_with_sizes", "unbind", "diagonal", "as_strided"
 _ALIASES = "detach", "alias", "view", "_unsafe_view", "expand"
 
 
@@ -60,6 +60,13 @@ def is_elementwise(name: str) -> bool:
     return name in _UNTAGGED or (is_tagged and name != "equal")
 
 
+def is_over_lists(name: str) -> bool:
+    """Whether the op is an element-wise one for each position in its lists of tensors."""
+    if name.startswith("_foreach_"):
+        return name != "_foreach_max" and is_elementwise(name.removeprefix("_foreach_"))
+    return name.removesuffix("_") in ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
+
+
 def _by_sort(op: Any) -> Rule:
     name, is_random = name_of(op), torch.Tag.nondeterministic_seeded in op.tags
     if "c10d" in op.namespace:
@@ -74,14 +81,11 @@ def _by_sort(op: Any) -> Rule:
         return _draw
     if name.startswith("new_") or (is_random and name.endswith("_like")):
         return _new
-    if name.startswith(("_foreach_", "_fused_")) and name not in (
-        "_foreach_max",
-        "_foreach_powsum",
-    ):
+    if is_over_lists(name):
         return _foreach
     if name in reductions.REDUCTIONS and torch.Tag.pointwise not in op.tags:
         return _reduce
-    return _elementwise if is_elementwise(name) and not is_random else on_copies
+    return elementwise if is_elementwise(name) and not is_random else on_copies
 
 
 OPS.name_of, OPS.by_sort = name_of, _by_sort
@@ -108,7 +112,8 @@ def _refuse_resize(op: Any, args: Args, kwargs: Kwargs) -> Any:
     if name_of(op) == "set_":  # which is also what the compiler makes of `weight.data = ...`
         raise RuntimeError(
             "set_ can't give a table of shardemb's other memory. Assign to weight.data, outside "
-            "compiled code or in a function under torch.compiler.disable."
+            "compiled code or in a function under torch.compiler.disable. For a parametrization, "
+            "give the module to parallelize's `ignore`."
         )
     raise RuntimeError(RESIZED)
 
@@ -136,7 +141,7 @@ def _is_same_size(op: Any, args: Args, kwargs: Kwargs) -> bool:
 def _equal(op: Any, args: Args, kwargs: Kwargs) -> bool:
     if args[0].shape != args[1].shape:
         return False
-    same = _elementwise(torch.ops.aten.eq.Tensor, args, {})
+    same = elementwise(torch.ops.aten.eq.Tensor, args, {})
     return bool(same.all())
 
 
@@ -249,7 +254,7 @@ def _like(result: Any, like: ShardedTensor) -> Any:
     return ShardedTensor(result if result.is_sparse else result.contiguous(), like._place)
 
 
-def _elementwise(op: Any, args: Args, kwargs: Kwargs) -> Any:
+def elementwise(op: Any, args: Args, kwargs: Kwargs) -> Any:
     written, name = written_by(op, args, kwargs), name_of(op)
     values = [*args, *kwargs.values()]
     if written and isinstance(written[0], ShardedView):

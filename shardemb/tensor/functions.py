@@ -7,6 +7,7 @@ loss of its own, and backward must average the gradients that come back.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -79,6 +80,12 @@ def is_view(name: str) -> bool:
     return name in _VIEWS or any(one.is_view for one in overloads)
 
 
+@tracing.run_while_tracing
+def is_arithmetic(name: str) -> bool:
+    """Whether it is element-wise or a reduction, and so needs no copy of the whole."""
+    return name in reductions.REDUCTIONS or dispatch.is_elementwise(_op_name(name))
+
+
 def needs_no_values(name: str) -> bool:
     """Whether it makes a new tensor of just the shape and the kind of its first argument."""
     return name.startswith("new_") or name.endswith("_like")
@@ -93,13 +100,13 @@ def by_sort(function: Any) -> Rule:
     is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__", "__delete__")
     if is_attribute or name in QUESTIONS or needs_no_values(name):
         return as_it_is
-    if name.startswith(("_foreach_", "_fused_", "_amp_foreach_")):
+    if name.startswith(("_foreach_", "_amp_foreach_")) or dispatch.is_over_lists(name):
         return _foreach
     if name in CASTS:
         return _cast
     if name in reductions.REDUCTIONS:
         return _reduce
-    if dispatch.is_elementwise(op):
+    if dispatch.is_elementwise(op) and op != "sgn":  # whose backward gives a plain tensor
         return _elementwise
     return _write if op.endswith("_") or name == "__setitem__" else on_copies
 
@@ -113,7 +120,10 @@ def as_it_is(function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _is_recorded(args: Args, kwargs: Kwargs) -> bool:
-    return torch.is_grad_enabled() and private.any_requires_grad(*args, **kwargs)
+    if not torch.is_grad_enabled():
+        return False
+    values = (*args, *kwargs.values())  # torch looks into lists, but not into tuples
+    return private.any_requires_grad(*(list(v) if type(v) is tuple else v for v in values))
 
 
 def on_copies(function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -340,7 +350,23 @@ def _watch_gradient(function: Any, args: Args, kwargs: Kwargs) -> Any:
         if isinstance(args[0], ShardedView):
             args[0]._source = None  # so that the gradient passes through it
         reading.expect_plain_gradient(args[0])
+        if isinstance(args[0], ShardedTensor) and name_of(function) == "register_hook":
+            args = args[0], _returning_sharded(args[1])
         return function(*args, **kwargs)
+
+
+def _returning_sharded(hook: Callable[[Tensor], Any]) -> Callable[[Any], Tensor | None]:
+    """What a hook returns is like an assignment to `.grad`, and is not averaged again."""
+
+    @functools.wraps(hook)
+    def run(gradient: ShardedTensor | None) -> Tensor | None:
+        # A call that could have reached the table, and didn't, gives it None.
+        if gradient is None or (result := hook(gradient)) is None:
+            return None
+        with private.no_overrides():
+            return ShardedTensor(operands.in_layout_of(gradient, result, "a hook"), gradient._place)
+
+    return run
 
 
 @FUNCTIONS.implements("grad")
@@ -363,7 +389,8 @@ def checked_gradient(gradient: Tensor, place: Place) -> ShardedTensor:
 
 @FUNCTIONS.implements("grad =", "_grad =")
 def _set_grad(function: Any, args: Args, kwargs: Kwargs) -> None:
-    x, gradient = (*args, None)[:2]
+    x: Any = args[0]
+    gradient: Any = args[1] if len(args) > 1 else None  # `del` gives none
     with private.no_overrides():
         is_placed = (
             isinstance(gradient, ShardedTensor) and gradient._place == whole_behind(x)._place

@@ -183,7 +183,7 @@ def _extreme(name: str) -> Callable[..., torch.Tensor]:
         if x.requires_grad and torch.is_grad_enabled():
             # As in torch, the elements that tie share the gradient evenly, wherever they lie.
             ties = ShardedTensor((x._local == x._place.cut(best)).contiguous(), x._place)
-            mean = _total(torch.where(ties, x, 0), dims, None) / _total(ties, dims, None)
+            mean = _total(x * ties, dims, None) / _total(ties, dims, None)
             best = _GradientTo.apply(best, mean.to(best.dtype))
         return _finished(best, dims, keepdim)
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from shardemb.runtime import private
-from shardemb.tensor import operands
+from shardemb.tensor import dispatch, operands
 from shardemb.tensor.functions import as_it_is, name_of, on_copies
 from shardemb.tensor.place import Kind
-from shardemb.tensor.sharded import FUNCTIONS, Args, Kwargs, ShardedTensor
+from shardemb.tensor.sharded import FUNCTIONS, OPS, Args, Kwargs, ShardedTensor
 
 
 @FUNCTIONS.implements("is_sparse", "layout")
@@ -35,6 +35,24 @@ def _on_sparse(function: Any, args: Args, kwargs: Kwargs) -> Any:
         ]
     result = function(*own, **kwargs)
     return _beside(like, result, Kind.TABLE) if torch.is_tensor(result) else result
+
+
+@OPS.implements("clamp", "clamp_min", "clamp_max", "clamp_", "clamp_min_", "clamp_max_")
+def _clamp(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Torch clamps no sparse tensor, but the plain model's gradient may well be dense."""
+    x, bounds = args[0], args[1:]
+    is_sparse = type(x) is ShardedTensor and x._local.is_sparse
+    if not is_sparse or kwargs or any(map(torch.is_tensor, bounds)):
+        return dispatch.elementwise(op, args, kwargs)
+    if op(torch.zeros((), device="cpu"), *bounds):  # it changes the other rows too
+        local = op(x._local.to_dense(), *bounds)
+    else:
+        local = x._local.coalesce().clone()
+        local.values().copy_(op(local.values(), *bounds))
+    if not dispatch.name_of(op).endswith("_"):
+        return ShardedTensor(local, x._place)
+    x._local = local
+    return x
 
 
 @FUNCTIONS.implements("_indices", "indices", "_values", "values")

@@ -193,7 +193,7 @@ def test_what_is_refused_names_the_remedy(on):
     from torch.nn.utils import parametrizations, parametrize, prune
 
     plain, model = twins(on, Model)
-    ids, table = ids_for(on, 0, 0), model.table
+    ids, table, weight = ids_for(on, 0, 0), model.table, model.table.weight
     model(ids).backward()
     clones = {name: value.clone() for name, value in model.named_parameters()}
     zero = functools.partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD)
@@ -218,6 +218,7 @@ def test_what_is_refused_names_the_remedy(on):
         with pytest.raises(Exception, match=remedy):
             attempt()
             pytest.fail(f"line {attempt.__code__.co_firstlineno} was not refused")
+        assert table.weight is weight, attempt.__code__.co_firstlineno
     model.zero_grad()
     train_both(on, plain, model)
 

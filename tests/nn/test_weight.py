@@ -70,6 +70,8 @@ GATHERED = {
 }
 EAGER = {
     "list": lambda w, ids, x: w[[1, -1]] + w[np.array([2, 2])] + w[np.int64(3)],
+    "tuple": lambda w, ids, x: torch.stack((w, w.sgn())),
+    "strided": lambda w, ids, x: sum(x @ w.as_strided((4, 6), (6, 1), at).T for at in (6, 8)),
     "mask": lambda w, ids, x: w[torch.arange(12, device=x.device) % 3 == 0],
     "custom Function": lambda w, ids, x: Square.apply(w) + Square.apply(w.T).T,
     "rows": lambda w, ids, x: torch.stack(list(w)[:2]),

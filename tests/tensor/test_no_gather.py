@@ -1,12 +1,13 @@
 """Element-wise operations send nothing, and reductions send only their partial results."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
 from torch.optim import swa_utils
-from twins import twins
+from twins import train_both, twins
 from workers import on_ranks
 
 import shardemb
@@ -119,3 +120,35 @@ def test_torchs_clipping_and_scaler_keep_a_gradient_compact(on):
     before.data[:2] -= 0.5
     torch.testing.assert_close(table.full_weight(), before)
     assert scaler.get_scale() == 2
+
+
+class Penalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.top = nn.Embedding(ROWS, DIM), nn.Linear(DIM, 1)
+
+    def forward(self, ids):
+        weight = self.table.weight
+        penalty = (0.1 * weight).pow(2).sum() + weight.norm(dim=1).mean() + weight.data.abs().max()
+        return self.top(self.table(ids)).sin().sum() + penalty
+
+
+@pytest.mark.parametrize("compiles", ["model", "optimizer"])
+@on_ranks(2, kernels=["cpu", "cuda"])
+def test_compiled_code_gathers_no_table_for_a_penalty_or_a_step(on, compiles):
+    def adam(model):
+        return torch.optim.Adam(model.parameters(), lr=0.1)
+
+    def compiled_adam(model):
+        optimizer = adam(model)
+        optimizer.step = compiled(optimizer.step)
+        return optimizer
+
+    torch.compiler.reset()
+    compiled = functools.partial(torch.compile, backend="aot_eager")
+    options = {"wrap": compiled} if compiles == "model" else {"ours": compiled_adam}
+    plain, model = twins(on, Penalised, LAYOUTS[-1])
+    with pytest.MonkeyPatch.context() as patch:
+        gathers = Gathers(patch)
+        train_both(on, plain, model, adam, **options)
+    assert 0 < max(gathers.sizes) <= 2 * ROWS
