@@ -12,6 +12,7 @@ import functools
 from unittest import mock
 
 import torch
+from torch.nn.utils import clip_grad
 from torch.utils import checkpoint
 
 from shardemb.engine import engine
@@ -194,6 +195,13 @@ def _torch_patches(tensors):
         # Checkpointing describes a tensor once inside a torch function and once outside.
         return {"shape": tensor.shape, "dtype": tensor.dtype}
 
+    def by_device_and_dtype(lists):
+        # Torch's own is in C++, and would have clipping send its factor to the CPU.
+        (tensors,), groups = lists, {}
+        for tensor in tensors:
+            groups.setdefault((tensor.device, tensor.dtype), ([[]], []))[0][0].append(tensor)
+        return groups
+
     checks = checkpoint._allowed_determinism_checks_to_fns | {"default": without_device}
     locations = [(0, saved_location, restore), *torch.serialization._package_registry]
     return [
@@ -211,5 +219,6 @@ def _torch_patches(tensors):
         (torch, "is_autocast_enabled", as_on_cpu(torch.is_autocast_enabled)),
         (torch, "get_autocast_dtype", as_on_cpu(torch.get_autocast_dtype)),
         (torch.serialization, "_package_registry", locations),
+        (clip_grad, "_group_tensors_by_device_and_dtype", by_device_and_dtype),
         (checkpoint, "_allowed_determinism_checks_to_fns", checks),
     ]

@@ -45,7 +45,7 @@ def ramp(count, like):
 
 @move(kind=st.sampled_from(list(PENALTIES)), with_a_lookup=st.booleans(), seed=SEEDS)
 def penalize(world, kind, with_a_lookup, seed):
-    """Each rank weighs the penalty differently. Its gradient is dense, so sparse tables have none."""
+    """Each rank weighs it differently. Its gradient is dense, so sparse tables have no penalty."""
     pairs = [(parameter, weight) for parameter, weight in world.pairs() if weight.requires_grad]
     if world.tables[0].sparse or not pairs:
         return
