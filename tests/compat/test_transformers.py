@@ -1,15 +1,18 @@
 """Language models whose output layer is tied to their vocabulary."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from task import twin_tasks, with_and_without_fuse
+from transformers import initialization
 from twins import ids_for, train_both
 from workers import on_ranks
 
 import shardemb
+from shardemb.tensor import whole
 
 TOKENS = {"vocab_size": 37, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -61,9 +64,34 @@ def test_resizing_is_refused_and_an_unsharded_copy_is_saved_whole(on, tmp_path):
     with pytest.raises(RuntimeError, match="resize first"):
         model.resize_token_embeddings(40, mean_resizing=False)
     model.tie_weights()
-    if whole := shardemb.unshard(model, rank0_only=True):
-        whole.save_pretrained(tmp_path)
+    if copy := shardemb.unshard(model, rank0_only=True):
+        copy.save_pretrained(tmp_path)
         torch.testing.assert_close(plain.from_pretrained(tmp_path).state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("sharding", ["row", "column"])
+@on_ranks(2, kernels=["cpu"])
+def test_its_own_initializer_draws_a_table_shard_by_shard(on, sharding):
+    """It puts functions of its own in the place of `nn.init`'s, and passes them other arguments."""
+
+    def initialize(rows):
+        table = shardemb.Embedding(rows, 64, sharding=sharding)
+        torch.manual_seed(1)
+        with initialization.guard_torch_init_functions(), without_gathering():
+            initialization.normal_(table.weight, mean=3.0, std=0.5)
+        return table.full_weight().detach()
+
+    def without_gathering():
+        return mock.patch.object(whole, "gather", side_effect=AssertionError("it is gathered"))
+
+    small = initialize(12)
+    torch.manual_seed(1)
+    assert torch.equal(small, torch.empty(12, 64).normal_(3.0, 0.5))
+    # One that is too large to be drawn at once doesn't come from rank 0 either.
+    with mock.patch.object(whole, "scatter", side_effect=AssertionError("it is drawn whole")):
+        large = initialize(140_000)
+    for part in large.chunk(4):
+        assert (part.mean(), part.std()) == pytest.approx((3.0, 0.5), abs=0.01)
 
 
 @pytest.mark.download
