@@ -41,6 +41,11 @@ def import_fbgemm() -> Any:
     return fbgemm
 
 
+def local_values(tables: shardemb.EmbeddingCollection, names: Sequence[str]) -> list[torch.Tensor]:
+    """This rank's shards of these tables. A lone rank has one for each, which is all of it."""
+    return [shard.values for name in names for shard in tables.local_shards(name)]
+
+
 class Ours:
     """`gradient` is an optimizer's name, or "dense" or "sparse" for a backward without one."""
 
@@ -61,7 +66,7 @@ class Ours:
             tables, sharding, device=device, seed=0, static_shapes=static_shapes
         )
         self.parameters = shardemb.table_parameters(self.module)
-        self.weights = [parameter.detach() for parameter in self.parameters]
+        self.weights = local_values(self.module, workload.names)
         kind = OUR_OPTIMIZERS.get(gradient or "")
         self.optimizer = kind(self.parameters, LR) if kind else None
 

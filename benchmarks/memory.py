@@ -49,8 +49,8 @@ def measure(rank: int, ranks: int, workload: Workload, layout: str, folder: str)
     ours.load(batches, gradient)
     for turn in range(20):
         ours.step(turn)
-    state = [value for own in ours.optimizer.state.values() for value in own.values()]
-    held = sum(tensor.nbytes for tensor in (*ours.weights, *state) if torch.is_tensor(tensor))
+    # Row-wise Adagrad keeps a float32 for each row of a shard.
+    held = sum(shard.nbytes + 4 * len(shard) for shard in ours.weights)
     Path(folder, str(rank)).write_text(str(resident("VmHWM") - before - held))
     if ranks > 1:
         dist.destroy_process_group()

@@ -149,5 +149,5 @@ def against_dtensor(bench: Bench) -> None:
         return step
 
     steps = {OURS: stepper(ours, shardemb.optim.SGD), "DTensor": stepper(theirs, torch.optim.SGD)}
-    torch.testing.assert_close(ours.weight.detach(), theirs.weight.to_local().detach())
+    torch.testing.assert_close(ours.local_shards()[0].values, theirs.weight.to_local().detach())
     bench.compare(name, steps, bytes_moved=5 * workload.row_bytes)

@@ -92,6 +92,7 @@ def measure(rank: int, ranks: int, rows: int, folder: str) -> None:
         queries = table(targets)
         table.cross_entropy(queries, targets).backward()
         table.topk(queries, 10), table.rank(queries, targets)
-    Path(folder, str(rank)).write_text(str(resident("VmHWM") - before - table.weight.nbytes))
+    gradient = sum(shard.values.nbytes for shard in table.local_shards())
+    Path(folder, str(rank)).write_text(str(resident("VmHWM") - before - gradient))
     if ranks > 1:
         dist.destroy_process_group()

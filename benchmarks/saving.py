@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from contenders import local_values
 from harness import Bench
 from memory import resident
 from report import OURS, Figure, Timing
@@ -22,8 +23,9 @@ def run(bench: Bench) -> None:
     specs = [shardemb.Table(f"t{number}", rows, 64) for number in range(4)]
     tables = shardemb.EmbeddingCollection(specs, "row", device=bench.device)
     optimizer = shardemb.optim.RowwiseAdagrad(tables.parameters())
-    shards = [parameter.detach() for parameter in tables.parameters()]
-    state = [values for own in optimizer.state.values() for values in own.values()]
+    shards = local_values(tables, [spec.name for spec in specs])
+    # As large as this rank's part of the optimizer's state.
+    state = [shard.new_ones(len(shard)) for shard in shards]
     box = [tempfile.mkdtemp() if bench.rank == 0 else None]
     dist.broadcast_object_list(box)
     folder = Path(str(box[0]))

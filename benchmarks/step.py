@@ -64,5 +64,5 @@ def unpooled(bench: Bench) -> None:
         if number == 0:
             for step in steps.values():
                 step(0)
-            torch.testing.assert_close(ours.weight, plain.weight)
+            torch.testing.assert_close(ours.local_shards()[0].values, plain.weight)
         bench.compare(name, steps, variant=variant, target=1.5, bytes_moved=5 * workload.row_bytes)

@@ -88,6 +88,10 @@ def filtered_mrr(model: DistMult, graph: Graph, batch_size: int, world: World) -
     return sum(world.gather(total)) / (2 * len(graph.test))
 
 
+def shards_of(model: DistMult) -> dict[str, list]:
+    return {name: table.local_shards() for name, table in model.named_children()}
+
+
 def main(args: argparse.Namespace, world: World) -> None:
     graph = read_graph(args.data) if args.data else generate_graph()
     world.print(
@@ -100,7 +104,7 @@ def main(args: argparse.Namespace, world: World) -> None:
 
     shardemb.parallelize(model, args.sharding)
 
-    print_layout({name: table.local_shards() for name, table in model.named_children()}, world)
+    print_layout(shards_of(model), world)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
     settings = {"--seed": args.seed, "--batch-size": args.batch_size, "triples": len(graph.train)}
     checkpoint = Checkpoint(args.checkpoint, model, [optimizer], settings)
@@ -117,7 +121,7 @@ def main(args: argparse.Namespace, world: World) -> None:
                 checkpoint.save(done)
     mrr = filtered_mrr(model, graph, args.batch_size, world)
     world.print(f"Filtered test MRR: {mrr:.4f}")
-    world.print(f"Weights digest: {weights_digest(model, world)}")
+    world.print(f"Weights digest: {weights_digest(model, shards_of(model), world)}")
 
     state = shardemb.full_state_dict(model, rank0_only=True) if args.compare else {}
     if unsharded is not None:

@@ -96,10 +96,14 @@ def step(
     return loss
 
 
+def shards_of(model: DLRM, data: Data) -> dict[str, list]:
+    return {field.name: model.tables.local_shards(field.name) for field in data.fields}
+
+
 def train(args: argparse.Namespace, data: Data, world: World) -> DLRM:
     model, wrapped, optimizers = build(args, data, world)
     if not args.keyed:
-        print_layout({f.name: model.tables.local_shards(f.name) for f in data.fields}, world)
+        print_layout(shards_of(model, data), world)
     files = " ".join(path.name for path in args.data or []) or "(generated)"
     settings = {"--data": files, "--batch-size": args.batch_size}
     checkpoint = Checkpoint(args.checkpoint, model, optimizers, settings, args.background_saves)
@@ -215,7 +219,8 @@ def main(args: argparse.Namespace, world: World) -> None:
         data = GeneratedClicks(args.max_rows or 1_000_000, *shape)
     model = train(args, data, world)
     evaluate(model, islice(data.batches(world, held_out=True), args.test_batches), world)
-    world.print(f"Weights digest: {weights_digest(model, world)}")
+    shards = {} if args.keyed else shards_of(model, data)
+    world.print(f"Weights digest: {weights_digest(model, shards, world)}")
     if args.export:
         try:
             shardemb.export(args.export, model, quantize=args.quantize, progress=True)

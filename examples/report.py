@@ -2,7 +2,6 @@
 
 import hashlib
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -50,13 +49,20 @@ def print_keys(tables: shardemb.EmbeddingCollection, world: World) -> None:
     world.print(f"Keys digest: {digest}")
 
 
-def weights_digest(model: nn.Module, world: World) -> str:
-    """Collective. Under one layout, equal digests mean that all weights are equal bit for bit."""
+def weights_digest(
+    model: nn.Module, local_shards: Mapping[str, Sequence[Any]], world: World
+) -> str:
+    """Collective. Under one layout, equal digests mean that all weights are equal bit for bit.
+
+    Each rank reads just its `local_shards`. Keyed tables have none, so rank 0 gathers the model.
+    """
+    tensors = [shard.values for shards in local_shards.values() for shard in shards]
+    tensors += shardemb.dense_parameters(model)
+    if not local_shards:
+        tensors += shardemb.full_state_dict(model, rank0_only=True).values()
     mine = hashlib.sha256()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "state_dict")  # this rank's part is what is wanted
-        for values in model.state_dict().values():
-            mine.update(values.cpu().flatten().numpy())
+    for values in tensors:
+        mine.update(values.detach().cpu().flatten().numpy())
     return hashlib.sha256(b"".join(world.gather(mine.digest()))).hexdigest()[:16]
 
 
