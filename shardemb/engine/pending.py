@@ -18,7 +18,7 @@ from shardemb.engine.gradient import SparseGradient, as_sparse
 from shardemb.engine.reduce import GradientSum
 from shardemb.engine.shards import Shards
 from shardemb.runtime import streams
-from shardemb.tensor.functions import allow_in_lists, checked_gradient
+from shardemb.tensor.functions import checked_gradient, register
 from shardemb.tensor.sharded import ShardedTensor
 
 # Gradients are merged once there are this many, and the fresh ones outweigh both this many bytes
@@ -43,7 +43,7 @@ class PendingGradients:
         self._merged_load = 0
         self._zeroed: set[int] = set()
         self._markers = [self._new_marker(table) for table in range(len(shards.tables))]
-        allow_in_lists(CompactGradient)
+        register(CompactGradient)
         self._marked = [False] * len(self._markers)  # whose `.grad` was the marker when last seen
         self._stream: streams.Stream = None  # the last to work on `total`
         # If `total` is from a graph capture: a factor of 1 for each table, which replays restore.

@@ -17,7 +17,7 @@ from shardemb.layout.table import Table
 from shardemb.runtime import memory, ops
 from shardemb.runtime.errors import memory_error
 from shardemb.runtime.group import Group
-from shardemb.tensor.functions import allow_in_lists
+from shardemb.tensor.functions import register
 from shardemb.tensor.place import Kind, Place
 from shardemb.tensor.sharded import Link, ShardedTensor, attributes_of
 
@@ -88,7 +88,7 @@ class ShardedTable:
         self.number = 0  # among that engine's tables
         self.link = Link(self)
         self.renormed = False  # some module looks it up with max_norm
-        allow_in_lists(ShardedTensor)
+        register(ShardedTensor)
 
     def _set_grid(self, grid: Grid) -> None:
         kind = Kind.KEYED if self.is_keyed else Kind.TABLE

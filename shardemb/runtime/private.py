@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.library import Library
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     _foreach_supported_types,
@@ -75,6 +76,7 @@ def wrapper(
     """A tensor without memory, whose class has a `dispatcher`."""
     make = _torch.Tensor._make_wrapper_subclass
     tensor = make(_Wrapper, shape, strides, offset, dtype=dtype, device=device)
+    _torch._C._set_throw_on_mutable_data_ptr(tensor)  # or DLPack would export a null pointer
     tensor.__class__ = kind
     return tensor
 
@@ -110,6 +112,25 @@ def allow_foreach(*kinds: Any) -> None:
     """Add to the classes for which torch's optimizers and clipping use `foreach` ops."""
     _foreach_supported_types.extend(kinds)
     _foreach_utils._foreach_supported_types.extend(kinds)
+
+
+@functools.cache
+def refuse_as_data(kind: type, message: str) -> object:
+    """Have `plain.data = tensor` raise for a tensor of this class, which has no memory to give.
+
+    Torch asks neither tensor's class, but it does call an op, which gets this kernel only when
+    subclasses or modes are involved. For all others of those, it gives torch's own answer.
+    """
+    op, library = torch.ops.aten._has_compatible_shallow_copy_type.default, Library("aten", "IMPL")
+
+    def is_compatible(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+        if isinstance(data, kind) and not isinstance(tensor, kind):
+            raise RuntimeError(message)
+        with no_overrides():
+            return decompose(op, tensor, data)
+
+    library.impl(op, is_compatible, "PythonTLSSnapshot")
+    return library  # which the cache keeps alive, and with it the kernel
 
 
 def will_accumulate(leaf: Any) -> bool | None:

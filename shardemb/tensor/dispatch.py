@@ -145,11 +145,6 @@ def _equal(op: Any, args: Args, kwargs: Kwargs) -> bool:
     return bool(same.all())
 
 
-@OPS.implements("_has_compatible_shallow_copy_type")
-def _is_compatible(op: Any, args: Args, kwargs: Kwargs) -> bool:
-    return isinstance(args[0], ShardedTensor)
-
-
 def _new(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """A plain tensor, which takes only its shape, dtype or device from the first argument."""
     x = args[0]

@@ -48,6 +48,11 @@ _VIEWS = frozenset({"data", "T", "mT", "H", "mH", "real", "view_as", "expand_as"
 _OTHER_DTYPE = frozenset({"view_as_complex", "view_as_real"})
 _OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _LONGEST_SCALARS = 200
+_AS_DATA = (
+    "a plain tensor's .data can't be a table that shardemb has spread over the ranks. For its "
+    "values, use other.data.copy_(weight). To share it, assign the Parameter itself, as in "
+    "head.weight = embedding.weight."
+)
 
 
 @tracing.run_while_tracing
@@ -263,8 +268,10 @@ def _foreach(function: Any, args: Args, kwargs: Kwargs) -> Any:
 _OURS_OR_PLAIN: set[type] = {Tensor, torch.nn.Parameter, ShardedTensor, ShardedView}
 
 
-def allow_in_lists(kind: type[ShardedTensor]) -> None:
-    """One tensor of a class that torch doesn't list would slow a whole param group down."""
+def register(kind: type[ShardedTensor]) -> None:
+    """Call this before the first tensor of a class is made. The import alone changes nothing."""
+    private.refuse_as_data(Sharded, _AS_DATA)
+    # One tensor of a class that torch doesn't list would slow a whole param group down.
     _OURS_OR_PLAIN.add(kind)
     private.allow_foreach(kind)
 

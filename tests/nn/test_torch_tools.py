@@ -206,7 +206,7 @@ def test_what_is_refused_names_the_remedy(on):
         ("unshard", lambda: torch.func.vmap(model)(ids)),
         ("outside", lambda: torch.func.grad(lambda x: table.scores(x).sum())(model.top.weight)),
         ("dense_parameters", lambda: torch.func.functional_call(model, clones, (ids,))),
-        ("dense_parameters", lambda: zero(model.parameters()).step()),
+        ("dense_parameters", lambda: zero(twins(on, Model)[1].parameters()).step()),
         ("ignore", lambda: parametrize.register_parametrization(table, "weight", nn.Tanh())),
         ("ignore", lambda: parametrizations.weight_norm(table)),
         ("ignore", lambda: parametrizations.spectral_norm(table)),

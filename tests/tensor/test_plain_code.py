@@ -167,6 +167,14 @@ def test_what_reads_a_tensors_memory_is_right_or_refused(on):
     assert torch.tensor(model.table.weight.data).tolist() == plain.table.weight.tolist()
     with pytest.raises(RuntimeError, match="local_shards"):
         model.table.weight.data.apply_(abs)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(model.table.weight.data)
+    head = nn.Linear(2, 2)
+    for values in (model.table.weight.data, model.table.weight.data.clone().T):
+        with pytest.raises(RuntimeError, match="shardemb .* assign the Parameter itself"):
+            head.weight.data = values
+    head.weight.data.copy_(model.table.weight)
+    assert torch.equal(head.weight, plain.table.weight)
 
 
 @on_ranks(1, 2, kernels=REAL)
