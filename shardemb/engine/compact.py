@@ -18,7 +18,15 @@ from shardemb.engine.table import ShardedTable
 from shardemb.runtime import private, tracing
 from shardemb.tensor import dispatch, functions, operands
 from shardemb.tensor.place import Kind
-from shardemb.tensor.sharded import FUNCTIONS, OPS, Args, Kwargs, ShardedTensor, refusal
+from shardemb.tensor.sharded import (
+    FUNCTIONS,
+    OPS,
+    Args,
+    Kwargs,
+    ShardedTensor,
+    keep_for_this_stream,
+    refusal,
+)
 
 
 class CompactGradient(ShardedTensor):
@@ -50,6 +58,7 @@ class CompactGradient(ShardedTensor):
     ) -> Any:
         name, kwargs = dispatch.name_of(op), kwargs or {}
         with private.no_overrides():
+            keep_for_this_stream(args)
             if name.startswith("_foreach_") and name.endswith("_"):
                 return _foreach_write(op, args, kwargs)
             if type(args[0]) is cls and name in _RULES:

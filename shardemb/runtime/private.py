@@ -141,6 +141,10 @@ def will_accumulate(leaf: Any) -> bool | None:
         return None
 
 
+def is_in_backward() -> bool:
+    return bool(_torch._C._current_graph_task_id() != -1)
+
+
 def direct_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without its pass over the arguments, which only torch.func needs."""
     native = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]

@@ -25,6 +25,7 @@ from shardemb.tensor.sharded import (
     Sharded,
     ShardedTensor,
     ShardedView,
+    keep_for_this_stream,
     refusal,
     whole_behind,
 )
@@ -240,6 +241,7 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: ShardedTensor) -> tuple[ShardedTensor, None, None]:
         reading.refuse_double_backward()
+        keep_for_this_stream([gradient])
         local = whole.moved(gradient._local, gradient._place, ctx.place)
         return ShardedTensor(local, ctx.place), None, None
 

@@ -22,7 +22,13 @@ from shardemb.layout.grid import Grid
 from shardemb.runtime.group import Group
 from shardemb.tensor import reading
 from shardemb.tensor.place import Kind, Place
-from shardemb.tensor.sharded import Sharded, ShardedTensor, ShardedView, refusal
+from shardemb.tensor.sharded import (
+    Sharded,
+    ShardedTensor,
+    ShardedView,
+    keep_for_this_stream,
+    refusal,
+)
 from shardemb.tensor.window import Window
 
 Dims = tuple[int, ...]
@@ -123,6 +129,7 @@ class _ReduceBlocks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: ShardedTensor) -> tuple[Any, ...]:
         reading.refuse_double_backward()
+        keep_for_this_stream([gradient])
         _ = ctx.saved_tensors
         local = ctx.local.detach().requires_grad_()
         found = torch.zeros_like(local) if not local.numel() else None

@@ -103,6 +103,7 @@ class Sharded(torch.Tensor):
         cls: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         with private.no_overrides():
+            keep_for_this_stream(args)
             return OPS[op](op, args, kwargs or {})
 
     def __format__(self, spec: str) -> str:
@@ -321,6 +322,15 @@ def powers_of(plain: torch.Tensor, power: float) -> list[torch.Tensor]:
         norm = norm.to(norm.device_mesh.device_type).full_tensor()
     norm = norm.double()
     return [norm if power == math.inf else norm**power]
+
+
+def keep_for_this_stream(values: Sequence[Any]) -> None:
+    """Autograd does this when a gradient changes streams, but can't find a sharded one's memory."""
+    if private.is_in_backward():
+        for value in values:
+            if type(value) is ShardedTensor and (local := value._local).is_cuda:
+                for part in (local._indices(), local._values()) if local.is_sparse else (local,):
+                    part.record_stream(torch.cuda.current_stream(local.device))
 
 
 def whole_behind(tensor: Sharded) -> ShardedTensor:
