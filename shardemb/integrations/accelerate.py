@@ -66,7 +66,6 @@ class ShardedAccelerator(Accelerator):
                 "On CPUs, give the accelerator cpu=True, or the TrainingArguments use_cpu=True."
             )
         self.sharding, self.fuse = sharding, fuse
-        self.scaler: Any = common.sharded_scaler(self.scaler)
 
     def _convert(self, model: nn.Module, device_placement: bool | None = None) -> nn.Module:
         places = self.device_placement if device_placement is None else device_placement
@@ -100,7 +99,7 @@ class ShardedAccelerator(Accelerator):
     def clip_grad_norm_(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
     ) -> torch.Tensor:
-        """Collective. It returns the unsharded model's norm."""
+        """Collective. Unlike torch's, ours takes sparse gradients, and scales tables together."""
         self.unscale_gradients()
         return clip_grad_norm_(parameters, max_norm, norm_type)
 

@@ -1,4 +1,4 @@
-"""What a model and a scaler need under any trainer."""
+"""What a model needs under any trainer."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from torch import nn
 
 from shardemb.nn.convert import parallelize, table_parameters
 from shardemb.nn.convertible import find, left_alone
-from shardemb.optim.scaler import GradScaler
 from shardemb.planner.sharding import Sharding
 from shardemb.runtime import private
 from shardemb.runtime.group import Group
@@ -45,16 +44,6 @@ def generate(model: Any, *args: Any, **options: Any) -> Any:
     return type(model).generate(model, *args, **options)
 
 
-def sharded_scaler(scaler: torch.amp.GradScaler | None) -> torch.amp.GradScaler | None:
-    """Ours in the place of torch's, with its settings. Anyone else's stays."""
-    if type(scaler) not in (torch.amp.GradScaler, torch.cuda.amp.GradScaler):
-        return scaler
-    assert scaler is not None
-    ours = GradScaler(private.device_of_scaler(scaler), enabled=scaler.is_enabled())
-    ours.load_state_dict(scaler.state_dict())
-    return ours
-
-
 def refuse_saved_shards(state: object, owner: str, remedy: str) -> None:
     """Collective. A trainer would save `state` on rank 0 alone, which has only its own part."""
 
@@ -62,8 +51,9 @@ def refuse_saved_shards(state: object, owner: str, remedy: str) -> None:
         for leaf in private.tree_leaves(state):
             if isinstance(leaf, Sharded) and whole_behind(leaf)._place.is_cut:
                 raise ValueError(
-                    f"{owner} holds a sharded tensor, and only rank 0's part would be saved. Keep "
-                    f"such values in a sharded copy of the model, such as an AveragedModel, and {remedy}."
+                    f"{owner} holds a sharded tensor, of which only rank 0's part would be saved. "
+                    "Keep such values in a sharded copy of the model, such as an AveragedModel, "
+                    f"and {remedy}."
                 )
 
     Group().together(check)

@@ -67,10 +67,7 @@ class ShardedStrategy(DDPStrategy):
                     "nor saved with it. Make an AveragedModel a part of the module instead."
                 )
         self._convert()
-        plugin = self.precision_plugin
-        plugin.clip_grad_by_norm = _clip
-        if hasattr(plugin, "scaler"):
-            plugin.scaler = common.sharded_scaler(plugin.scaler)
+        self.precision_plugin.clip_grad_by_norm = _clip
         super().setup(trainer)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
@@ -171,6 +168,7 @@ class ShardedStrategy(DDPStrategy):
 
 
 def _clip(optimizer: Optimizer, clip_val: float) -> None:
+    """Unlike torch's, ours takes sparse gradients, and scales tables together."""
     clip_grad_norm_(states.parameters_of(optimizer), clip_val)
 
 

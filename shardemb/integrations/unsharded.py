@@ -17,7 +17,7 @@ from shardemb.state.unshard import unshard
 
 
 def cut_state(optimizer: Optimizer) -> None:
-    """Local. Keep only this rank's part of the state that it made before its tables were sharded."""
+    """Local. Keep only this rank's part of state that is whole, as from before `parallelize`."""
     for part in states.listed(optimizer):
         for parameter, state in part.state.items():
             state.update({name: states.in_place_of(parameter, v) for name, v in state.items()})

@@ -18,7 +18,6 @@ from workers import on_ranks
 
 import shardemb
 from shardemb.integrations.accelerate import ShardedAccelerator
-from shardemb.integrations.common import sharded_scaler
 
 
 class Run:
@@ -31,8 +30,7 @@ class Run:
         with launched(on):
             self.accelerator = (ShardedAccelerator if sharding else Accelerator)(**options)
         if scales:  # accelerate has no float16 on the CPU
-            scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
-            self.accelerator.scaler = sharded_scaler(scaler) if sharding else scaler
+            self.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
             self.accelerator.native_amp, self.accelerator.state._mixed_precision = True, "fp16"
             self.accelerator.autocast_handler = mock.Mock(to_kwargs=lambda: {"enabled": False})
         self.model = model = Clicks()
@@ -175,7 +173,8 @@ def test_what_an_earlier_call_has_sharded_or_ignored_stays(on):
         accelerator.prepare_model(model, evaluation_mode=True)
         assert isinstance(accelerator.prepare(model), nn.parallel.DistributedDataParallel)
     assert type(model.items) is nn.EmbeddingBag
-    assert (model.users.weight.shape, model.more.weight.shape) == ((13, 3), (4, 2))
+    shards = [table.local_shards()[0].values for table in (model.users, model.more)]
+    assert [shard.shape for shard in shards] == [(13, 3), (4, 2)]
 
 
 @on_ranks(2, kernels=["cpu"])
@@ -203,7 +202,7 @@ def test_an_average_is_saved_if_it_is_prepared_and_refused_if_it_is_registered(o
     run.accelerator.load_state(tmp_path)
     assert_same(state_of(average), expected, 0)
     run.accelerator.register_for_checkpointing(average)
-    with pytest.raises(ValueError, match="only rank 0's would be saved"):
+    with pytest.raises(ValueError, match="only rank 0's part would be saved"):
         run.accelerator.save_state(tmp_path)
 
 
@@ -211,7 +210,7 @@ def test_an_average_is_saved_if_it_is_prepared_and_refused_if_it_is_registered(o
 def test_refusals(on):
     with launched(on):
         for wrap in (lambda model: model, shardemb.data_parallel):
-            with pytest.raises(RuntimeError, match="Use shardemb.integrations.accelerate.Sharded"):
+            with pytest.raises(RuntimeError, match="a trainer from shardemb.integrations"):
                 Accelerator(cpu=True).prepare(wrap(shardemb.parallelize(Clicks(), "row")))
         with pytest.raises(ValueError, match="don't work with DeepSpeed"):
             ShardedAccelerator(deepspeed_plugin=object())

@@ -215,7 +215,7 @@ def test_refusals(on, tmp_path):
     with launched(on):
         for stage in ("fit", "validate"):
             module = shardemb.parallelize(Module("adamw"), "row")
-            with pytest.raises(RuntimeError, match="Use shardemb.integrations.lightning.Sharded"):
+            with pytest.raises(RuntimeError, match="a trainer from shardemb.integrations"):
                 getattr(trainer_for(on), stage)(module, loader(on))
         with pytest.raises(ValueError, match="WeightAveraging keeps a copy"):
             trainer_for(on, "row", callbacks=[WeightAveraging()]).fit(Module("adamw"), loader(on))

@@ -11,8 +11,6 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from torch.testing._internal import common_methods_invocations as samples
-from torch.testing._internal.opinfo import core
 from torch.utils._pytree import tree_leaves, tree_map
 from workers import on_ranks
 
@@ -21,8 +19,7 @@ from shardemb.tensor import dispatch, functions, reductions
 
 LAYOUTS = "row", "column", "table", "replicate"
 SAMPLES_EACH = 40
-# Their values are whatever the memory held, or their meaning is the memory itself.
-UNDEFINED = "empty_like", "new_empty", "new_empty_strided"
+UNDEFINED = ("empty_like",)  # its values are whatever the memory held
 
 
 def sort_of(info):
@@ -33,13 +30,16 @@ def sort_of(info):
         return "reductions"
     if functions.is_view(name) or name == "__getitem__":
         return "views"
-    is_ufunc = isinstance(info, (core.UnaryUfuncInfo, core.BinaryUfuncInfo))
+    is_ufunc = type(info).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo")
     if (is_ufunc or dispatch.is_elementwise(name)) and name not in UNDEFINED:
         return "element-wise"
     return None
 
 
 def infos_of(sort):
+    # It is slow to import, and freezes torch's global flags, so only the ranks do.
+    from torch.testing._internal import common_methods_invocations as samples
+
     lists = [db for name, db in vars(samples).items() if name.endswith("op_db")]
     every = [info for db in lists for info in db]
     return [info for info in every if sort_of(info) == sort and info.supported_dtypes("cpu")]

@@ -9,7 +9,7 @@ import torch
 from pytorch_optimizer.optimizer import OPTIMIZERS
 from torch import nn
 from twins import ids_for, twins
-from workers import on_ranks
+from workers import _pool, on_ranks
 
 import shardemb
 
@@ -29,10 +29,16 @@ NEED_A_HESSIAN = {"adahessian", "sophiah"}
 STEP_IN_BACKWARD = {"lomo", "adalomo"}
 NEED_A_CLOSURE = {"alig", "bsam", "lbfgs", "ssam"}
 STEPS = 7  # some change their rule after five or six
-# Each is given to the optimizers that take it. Without a rank, the low-rank ones are plain Adam.
+# Each is given to the optimizers that take it.
 OPTIONS = {"lr": 0.01, "weight_decay": 0.01, "num_data": 100, "num_iterations": 20}
 OPTIONS |= {"keep_num": 2, "threshold": 0.8}  # or else AdaShift and SaRA would change nothing
-GROUP = {"rank": 2, "update_proj_gap": 3, "scale": 1.0, "projection_type": "std"}
+# Without these, the low-rank optimizers are plain Adam.
+LOW_RANK = {"rank": 2, "update_proj_gap": 3, "scale": 1.0, "projection_type": "std"}
+
+
+def teardown_module():
+    """PyKEEN can't be imported after this package: it lists every optimizer's class by name."""
+    _pool.stop()
 
 
 class Model(nn.Module):
@@ -54,10 +60,10 @@ def optimizer_for(name, model):
         return kind(torch.optim.Adam(model.parameters(), lr=0.01))
     matrices = {"params": [model.table.weight, model.head.weight], "use_muon": True}
     if name in ("galore", "fira", "apollo", "conda"):
-        matrices |= GROUP
+        matrices |= LOW_RANK
     groups = [matrices, {"params": [model.head.bias], "use_muon": False}]
     if name == "spectralsphere":  # for matrices alone
-        return kind([matrices], **options)
+        return kind([matrices], power_iteration_steps=2, solver_max_iterations=3, **options)
     return kind(model.parameters() if name == "lbfgs" else groups, **options)
 
 

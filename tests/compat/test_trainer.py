@@ -138,11 +138,15 @@ def test_the_best_model_is_kept_and_saved_for_from_pretrained(on, name, save_onl
     trainer, actual = train(on, tmp_path / "run", MODELS[name](), "row", **options)
     assert_same(actual, expected)
     assert trainer.state.best_global_step < 6
-    with pytest.raises(RuntimeError, match="save_pretrained would write"):
-        trainer.model.save_pretrained(tmp_path / "refused")
+    if name != "lora":
+        with pytest.raises(RuntimeError, match="To store a model, use shardemb.save"):
+            trainer.model.save_pretrained(tmp_path / "refused")
     folder = str(tmp_path / "saved")
     if save_only_model or name == "lora and table":
         trainer.save_model(folder)
+    elif name == "lora":  # the adapter holds no table, so it is saved as a plain model's is
+        trainer.model.save_pretrained(folder, is_main_process=on.rank == 0)
+        trainer.accelerator.wait_for_everyone()
     else:  # as people do it under accelerate
         state = trainer.accelerator.get_state_dict(trainer.model)
         trainer.model.save_pretrained(folder, state_dict=state, is_main_process=on.rank == 0)
@@ -202,11 +206,19 @@ def test_predicting_with_generate(on, tmp_path):
     assert_same(predict(Sharded, sharding="row"), predict(transformers.Seq2SeqTrainer), 0)
 
 
+@pytest.mark.parametrize("sharding", ["row", "column"])
+@on_ranks(2, kernels=["cpu"])
+def test_its_own_adafactor_which_works_on_whole_matrices(on, sharding, tmp_path):
+    # In float64, since it scales a gradient that is only rounding up to a whole step.
+    plain, model = gpt2().double(), gpt2().double()
+    train(on, tmp_path, plain, optim="adafactor")
+    train(on, tmp_path, model, sharding, optim="adafactor")
+    assert_same(model(TEXTS).logits, plain(TEXTS).logits, 1e-6)
+
+
 @on_ranks(2, kernels=["cpu"])
 def test_refusals(on, tmp_path):
-    with pytest.raises(RuntimeError, match="Adafactor works on a whole matrix"):
-        train(on, tmp_path, gpt2(), "row", optim="adafactor")
-    with pytest.raises(RuntimeError, match="Use shardemb.integrations.transformers.ShardedTrainer"):
+    with pytest.raises(RuntimeError, match="a trainer from shardemb.integrations"):
         train(on, tmp_path, shardemb.parallelize(gpt2(), "row"))
     with launched(on):
         args = arguments(on, tmp_path, eval_strategy="no")

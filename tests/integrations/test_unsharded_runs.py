@@ -53,7 +53,9 @@ def test_an_optimizer_follows_its_table_with_its_state(on, sparse):
         plain, theirs = after_a_step(on, kind, sparse)
         model, ours = copy.deepcopy((plain, theirs))
         shardemb.parallelize(model, sharding)
-        unsharded.follow_tables(ours)
+        unsharded.cut_state(ours)
+        state = ours.state[model.table.weight].values()
+        assert all(type(value) is type(model.table.weight) for value in state if value.dim())
         train_both(on, plain, model, {plain: theirs, model: ours}.get)
 
 
