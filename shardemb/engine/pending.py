@@ -18,7 +18,8 @@ from shardemb.engine.gradient import SparseGradient, as_sparse
 from shardemb.engine.reduce import GradientSum
 from shardemb.engine.shards import Shards
 from shardemb.runtime import streams
-from shardemb.tensor.functions import checked_gradient, register
+from shardemb.tensor.attributes import checked_gradient
+from shardemb.tensor.functions import register
 from shardemb.tensor.sharded import ShardedTensor
 
 # Gradients are merged once there are this many, and the fresh ones outweigh both this many bytes

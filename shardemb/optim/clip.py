@@ -15,7 +15,7 @@ from shardemb.engine.table import ShardedTable, table_of
 from shardemb.layout.table import sum_dtype
 from shardemb.runtime import private
 from shardemb.runtime.group import Group
-from shardemb.tensor.functions import checked_gradient
+from shardemb.tensor.attributes import checked_gradient
 from shardemb.tensor.reductions import over_ranks, total_of
 from shardemb.tensor.sharded import powers_of
 

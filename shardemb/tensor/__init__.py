@@ -1,3 +1,3 @@
 """The tensor that is a table's Parameter, its gradient and its optimizer state."""
 
-from shardemb.tensor import dispatch, functions, sparse  # noqa: F401  (they register its rules)
+from shardemb.tensor import attributes, sparse  # noqa: F401  (with their imports, all its rules)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import torch
 
 from shardemb.runtime import private
-from shardemb.tensor import operands, reading, reductions, whole
+from shardemb.tensor import operands, reductions
 from shardemb.tensor.place import Kind
 from shardemb.tensor.sharded import (
     OPS,
@@ -21,18 +22,22 @@ from shardemb.tensor.sharded import (
     refusal,
     whole_behind,
 )
-from shardemb.tensor.window import Window, on_meta
+from shardemb.tensor.window import on_meta
+from shardemb.tensor.writing import (
+    RESIZED,
+    draw,
+    name_of,
+    on_copies,
+    ours_in,
+    write_to_view,
+    written_by,
+)
 
 ONLY_A_PART = (
     "{} needs all of table {!r} on each rank, but each holds only its part, which is never out of "
     "step with the others. Use shardemb.data_parallel(model) in place of DistributedDataParallel, "
     "give FSDP2 ignored_params=set(shardemb.table_parameters(model)), give a collective or an "
     "averager shardemb.dense_parameters(model), and take a trainer from shardemb.integrations."
-)
-RESIZED = (
-    "a sharded table can't change its shape: resize first, and then call "
-    "shardemb.parallelize, or give the module to its `ignore`. shardemb.unshard gives a plain "
-    "model back."
 )
 # They leave a keyed table's Parameter what it is, so a module can be moved, cast and copied.
 _COPIES = "clone", "_to_copy", "empty_like", "_pin_memory"
@@ -44,10 +49,8 @@ _UNTAGGED = (
 )
 _SLICES = "slice", "select", "split", "split_with_sizes", "unbind", "diagonal", "as_strided"
 _ALIASES = "detach", "alias", "view", "_unsafe_view", "expand"
-
-
-def name_of(op: Any) -> str:
-    return op.overloadpacket.__name__
+_FACTORS = {"alpha", "value"}
+_local, _writable = operator.attrgetter("_local"), ShardedTensor._writable
 
 
 @functools.cache
@@ -78,7 +81,7 @@ def _by_sort(op: Any) -> Rule:
     if op.is_view or name == "_unsafe_view":
         return _view
     if is_random and name.endswith("_"):
-        return _draw
+        return draw
     if name.startswith("new_") or (is_random and name.endswith("_like")):
         return _new
     if is_over_lists(name):
@@ -91,17 +94,8 @@ def _by_sort(op: Any) -> Rule:
 OPS.name_of, OPS.by_sort = name_of, _by_sort
 
 
-def _ours(values: Any) -> list[Any]:
-    return [leaf for leaf in private.tree_leaves(values) if isinstance(leaf, Sharded)]
-
-
-def written_by(op: Any, args: Args, kwargs: Kwargs) -> list[Any]:
-    """The arguments that it changes: tensors, or lists of them."""
-    return [args[at] if at < len(args) else kwargs.get(n) for at, n in private.mutable_of(op)]
-
-
 def _refuse_collective(op: Any, args: Args, kwargs: Kwargs) -> None:
-    name = whole_behind(_ours(args)[0])._place.name
+    name = whole_behind(ours_in(args)[0])._place.name
     raise RuntimeError(ONLY_A_PART.format("a collective of torch.distributed", name))
 
 
@@ -207,7 +201,7 @@ def _foreach_norm(op: Any, args: Args, kwargs: Kwargs) -> Any:
 def _unscale(op: Any, args: Args, kwargs: Kwargs) -> None:
     """A step must be skipped on all ranks, whichever of them holds the overflow."""
     gradients, overflow, factor = args
-    ours = _ours(gradients)
+    ours = ours_in(gradients)
     if plain := [gradient for gradient in gradients if not isinstance(gradient, Sharded)]:
         op(plain, overflow, factor)
     for kind in dict.fromkeys(type(gradient) for gradient in ours):
@@ -250,10 +244,12 @@ def _like(result: Any, like: ShardedTensor) -> Any:
 
 
 def elementwise(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    if (result := _in_step(op, args, kwargs)) is not None:
+        return result
     written, name = written_by(op, args, kwargs), name_of(op)
     values = [*args, *kwargs.values()]
     if written and isinstance(written[0], ShardedView):
-        return _write_to_view(op, args, kwargs)
+        return write_to_view(op, args, kwargs)
     if name.endswith("_like") and isinstance(args[0], ShardedView):
         return _new(op, args, kwargs)
     like = _like_of(op, values, written)
@@ -270,6 +266,25 @@ def elementwise(op: Any, args: Args, kwargs: Kwargs) -> Any:
         own = _beside_sparse(name, args, own)
     result = op(*own, **named)
     return written[0] if written else _like(result, like)
+
+
+def _in_step(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A short way for the ops of an optimizer's step: dense operands in one place, and scalars."""
+    x = args[0]
+    if type(x) is not ShardedTensor or x._place.kind is not Kind.TABLE or kwargs.keys() - _FACTORS:
+        return None
+    own = list(args)
+    for at, value in enumerate(args):
+        if type(value) is ShardedTensor and value._place is x._place:
+            own[at] = value._local
+            if value._local.is_sparse:
+                return None
+        elif isinstance(value, torch.Tensor):
+            return None
+    if not private.mutable_of(op):
+        return _like(op(*own, **kwargs), x)
+    op(x._writable(), *own[1:], **kwargs)
+    return x
 
 
 def _fills(out: ShardedTensor, args: Args) -> bool:
@@ -293,8 +308,15 @@ def _beside_sparse(name: str, args: Args, own: list[Any]) -> list[Any]:
 def _foreach(op: Any, args: Args, kwargs: Kwargs) -> Any:
     """Lists of tensors, of which those in one position belong to one element-wise computation."""
     values, targets = [*args, *kwargs.values()], written_by(op, args, kwargs)
+    if any(isinstance(value, Sharded) for value in values):
+        return on_copies(op, args, kwargs)
     lists = [at for at, v in enumerate(values) if type(v) is list and v and torch.is_tensor(v[0])]
     targets = [target for target in targets if target]
+    if (likes := _aligned([values[at] for at in lists])) is not None:
+        for at in lists:
+            part_of = _writable if any(values[at] is t for t in targets) else _local
+            values[at] = [part_of(t) if type(t) is ShardedTensor else t for t in values[at]]
+        return _run_on_lists(op, args, kwargs, values, likes)
     likes, rows, moved = [], [], []
     for row, written in zip(
         zip(*(values[at] for at in lists), strict=True),
@@ -318,110 +340,30 @@ def _foreach(op: Any, args: Args, kwargs: Kwargs) -> Any:
         rows.append(found)
     for at, column in zip(lists, zip(*rows, strict=True), strict=True):
         values[at] = list(column)
-    if any(isinstance(value, Sharded) for value in values):
-        return on_copies(op, args, kwargs)
-    results = op(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+    results = _run_on_lists(op, args, kwargs, values, likes)
     for target, local, like in moved:
         target.copy_(_like(local, like))
+    return results
+
+
+def _aligned(columns: list[list[Any]]) -> list[Any] | None:
+    """The `like` of each position, if nothing has to move. Most optimizers' steps are such."""
+    likes = [t if type(t) is ShardedTensor else None for t in columns[0]]
+    if any(like is not None and like._place.kind is not Kind.TABLE for like in likes):
+        return None
+    for column in columns:
+        for tensor, like in zip(column, likes, strict=True):
+            if type(tensor) is ShardedTensor:
+                if like is None or tensor._place is not like._place:
+                    return None
+            elif isinstance(tensor, Sharded) or (like is not None and tensor.dim()):
+                return None
+    return likes
+
+
+def _run_on_lists(op: Any, args: Args, kwargs: Kwargs, values: Args, likes: Args) -> Any:
+    """`values` stand for `args` and `kwargs`, and have this rank's parts in their lists."""
+    results = op(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
     if results is None:
         return None
     return [r if like is None else _like(r, like) for r, like in zip(results, likes, strict=True)]
-
-
-def _begin_write(op: Any, target: Sharded, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Collective. The local values, once all ranks are known to be making this write."""
-
-    def summary(value: Any) -> Any:
-        # Values may differ between ranks. Indices may not, since only rank 0's would be written.
-        if not isinstance(value, torch.Tensor):
-            return "a generator" if isinstance(value, torch.Generator) else value
-        is_index = not (value.is_floating_point() or isinstance(value, Sharded) or value.is_meta)
-        return f"indices {operands.checksum(value):x}" if is_index else "values"
-
-    base = whole_behind(target)
-    if base._place.is_list:
-        raise refusal(name_of(op), base)
-    local = base._writable()
-    if local.is_sparse:
-        raise RuntimeError(
-            f"{name_of(op)} can't write to a part of the sparse gradient of table "
-            f"{base._place.name!r}. Build it without sparse=True, or use shardemb.optim."
-        )
-    given = private.tree_map(summary, [*args, *kwargs.values()])
-    reading.begin(f"the write {name_of(op)}{given} to {Window.of(target)[1:]}", base, always=True)
-    return local
-
-
-def _whole_rows(target: Any) -> range | None:
-    """Those of which a view has every element, if it has no others."""
-    base = whole_behind(target) if isinstance(target, Sharded) else None
-    if base is None or base._place.kind is not Kind.TABLE or target.dtype != base.dtype:
-        return None
-    window = Window.of(target)
-    return window.rows() if window.covers_rows() else None
-
-
-def _write_to_view(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    """An element-wise write. To whole rows, it needs no copy of what they hold."""
-    view, rest = args[0], [*args[1:], *kwargs.values()]
-    if "out" in kwargs or (rows := _whole_rows(view)) is None:
-        return on_copies(op, args, kwargs)
-    place = view._whole._place
-    if not any(isinstance(v, Sharded) or (torch.is_tensor(v) and v.dim()) for v in rest):
-        for part, _ in whole.own_parts(_begin_write(op, view, args, kwargs), place, rows):
-            op(part, *args[1:], **kwargs)
-        return view
-    if name_of(op) != "copy_" or not view.is_contiguous():
-        return on_copies(op, args, kwargs)
-    source = reading.read(args[1], "copy_") if isinstance(args[1], Sharded) else args[1]
-    local, band = _begin_write(op, view, args, kwargs), []
-    shape = len(rows), place.shape[1]
-    place.group.together(lambda: band.append(source.to_dense().expand(view.shape).reshape(shape)))
-    whole.scatter(local, place, band[0], rows)
-    return view
-
-
-def _draw(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Random values, such as those of `normal_`."""
-    target, rows = args[0], _whole_rows(args[0])
-    if rows is None or not target.is_contiguous() or any(map(torch.is_tensor, args[1:])):
-        return on_copies(op, args, kwargs)
-    options = {name: value for name, value in kwargs.items() if name != "generator"}
-
-    def fill(band: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
-        return op(band, *args[1:], **options, generator=generator)
-
-    local = _begin_write(op, target, args, kwargs)
-    whole.draw(local, whole_behind(target)._place, rows, fill, kwargs.get("generator"))
-    return target
-
-
-def on_copies(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Any other op runs on gathered copies. If it changes one, rank 0's goes back to the shards."""
-    name, ours = name_of(op), {id(tensor): tensor for tensor in _ours((args, kwargs))}
-    written = _ours(written_by(op, args, kwargs))
-    for tensor in ours.values():
-        reading.expect_plain_gradient(tensor)
-    targets = [_begin_write(op, tensor, args, kwargs) for tensor in written]
-    bands: dict[int, tuple[range, torch.Tensor]] = {}
-    shared: dict[int, tuple[range, torch.Tensor]] = {}
-    with torch.no_grad():
-        for key, tensor in ours.items():
-            if len(written) < 2:
-                bands[key] = reading.fetch(tensor, name)
-                continue
-            # Several writes to one tensor must all land on one copy of it.
-            base = whole_behind(tensor)
-            if id(local := base._local) not in shared:
-                shared[id(local)] = reading.fetch(base, name)
-            bands[key] = shared[id(local)]
-        copies = {key: reading.within(tensor, *bands[key]) for key, tensor in ours.items()}
-    given, named = private.tree_map_only(Sharded, lambda t: copies[id(t)], (args, kwargs))
-    result = op(*given, **named)
-    for tensor, local in zip(written, targets, strict=True):
-        if copies[id(tensor)].shape != tensor.shape:
-            raise RuntimeError(RESIZED)
-        rows, band = bands[id(tensor)]
-        whole.scatter(local, whole_behind(tensor)._place, band, rows)
-    originals = {id(copies[id(tensor)]): tensor for tensor in written}
-    return private.tree_map(lambda value: originals.get(id(value), value), result)
