@@ -226,7 +226,7 @@ def test_activation_checkpointing_around_a_lookup(on):
     ids = torch.tensor([1, 8, 1], device=on.device)
     (step_fn(ids) + reference(ids).square().sum()).backward()
     assert_close(model[1].weight.grad, reference[1].weight.grad)
-    assert_close(model[0].weight.grad, reference[0].weight.grad[model[0].local_shards()[0].rows])
+    assert_close(model[0].weight.grad, reference[0].weight.grad)
 
 
 @on_ranks(1, kernels=REAL)
@@ -236,7 +236,7 @@ def test_a_result_may_be_read_after_its_graph(on):
     result = compiled(lambda: tables({"item": ids}), "aot_eager")[0]()
     assert_close(result["item"], tables.full_weight("item")[ids].sum(1))
     result["item"].sum().backward()
-    assert tables.shard_item.grad.to_dense()[:, 0].tolist() == [0, 3, 0, 0, 1]
+    assert tables.weight("item").grad.to_dense()[:, 0].tolist() == [0, 3, 0, 0, 1]
 
 
 @on_ranks(1, kernels=REAL)

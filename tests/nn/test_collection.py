@@ -233,3 +233,15 @@ def test_a_second_derivative_through_a_feature_is_refused_by_name():
     )
     with pytest.raises(RuntimeError, match="create_graph"):
         torch.autograd.grad(out["a"].square().sum(), out.values, create_graph=True)
+
+
+def test_tables_of_any_name_are_read_in_compiled_code():
+    names = ["a.b", "type", "it's", "0", "é x"]
+    tables = shardemb.EmbeddingCollection([shardemb.Table(name, 4, 2) for name in names])
+
+    def rows(ids):
+        return [tables.weight(name)[ids] for name in names]
+
+    torch.compiler.reset()
+    found = torch.compile(rows, backend="aot_eager", fullgraph=True)(torch.arange(4))
+    torch.testing.assert_close(found, [tables.full_weight(name) for name in names])
