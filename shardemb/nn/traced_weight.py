@@ -16,7 +16,7 @@ from shardemb.nn.sharded_uses import USES, has_usual_arguments
 from shardemb.nn.table_view import TableView
 from shardemb.runtime import private, tracing
 from shardemb.tensor import functions
-from shardemb.tensor.sharded import FUNCTIONS, Args, Kwargs, Sharded
+from shardemb.tensor.sharded import FUNCTIONS, TRACED, Args, Kwargs, Sharded
 
 # The compiler answers these itself.
 _ABOUT_THE_OBJECT = frozenset(
@@ -79,7 +79,7 @@ def _trace(function: Any, args: Args, kwargs: Kwargs) -> Any:
     return _read_only(function(first.read(name), *args[1:], **kwargs))
 
 
-FUNCTIONS.traced = _trace
+TRACED.rule = _trace
 
 
 @private.not_compiled

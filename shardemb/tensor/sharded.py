@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from types import NoneType
+from types import NoneType, SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -34,7 +34,6 @@ class Rules(dict[Any, Rule]):
 
     name_of: Callable[[Any], str]
     by_sort: Callable[[Any], Rule]
-    traced: Rule  # for all functions, while `torch.compile` traces them
 
     def __init__(self) -> None:
         self._named: dict[str, Rule] = {}
@@ -52,6 +51,9 @@ class Rules(dict[Any, Rule]):
 
 
 FUNCTIONS, OPS = Rules(), Rules()
+# Its `rule` is for all functions while `torch.compile` traces them. Compiled code that read it from
+# FUNCTIONS would be compiled again whenever that has grown.
+TRACED = SimpleNamespace()
 
 
 class Table(Protocol):
@@ -94,7 +96,7 @@ class Sharded(torch.Tensor):
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return FUNCTIONS.traced(function, args, kwargs or {})
+            return TRACED.rule(function, args, kwargs or {})
         return FUNCTIONS[function](function, args, kwargs or {})
 
     @private.dispatcher

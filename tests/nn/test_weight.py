@@ -19,7 +19,7 @@ from shardemb.tensor import reading, whole
 
 compiles_views = pytest.mark.skipif(
     torch.__version__ < "2.12",
-    reason="the compiler of torch 2.11 raises for .weight.T and .weight.data of a sharded table",
+    reason="the compiler of torch 2.11 raises for .weight.T of a sharded table",
 )
 
 
@@ -256,7 +256,6 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(on):
     assert_same(plain, table)
 
 
-@compiles_views
 @on_ranks(2, kernels=["cpu"])
 def test_a_write_in_compiled_code_is_applied_or_raises(on):
     def applied(table):
@@ -294,6 +293,16 @@ def test_compiled_code_keeps_its_options_for_a_table_that_others_have_read():
     for table in tables:
         torch.compile(rows, backend="aot_eager")(table).sum().backward()
         assert not table.weight.grad.any()
+
+
+def test_eager_uses_of_a_table_cause_no_recompile():
+    torch.compiler.reset()
+    table, query = shardemb.Embedding(12, 6), torch.ones(6)
+    scores = torch.compile(lambda: F.linear(query, table.weight), backend="eager", fullgraph=True)
+    scores(), scores()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        table.weight.data.logit_(0.1)
+        torch.testing.assert_close(scores(), table.full_weight().sum(1))
 
 
 @on_ranks(2, kernels=["cpu"])
