@@ -2,7 +2,7 @@
 
 All the modules' tables belong to one engine. A call copies its ids and returns a slot for its rows.
 In backward each call only leaves its gradient with the engine. The anchor's backward, which runs
-after theirs, sends them together. docs/fuse.md describes what a user sees.
+after theirs, sends them together. docs/compile.md describes what a user sees.
 """
 
 from __future__ import annotations
