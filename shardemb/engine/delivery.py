@@ -16,6 +16,7 @@ from shardemb.engine.pending import PendingGradients
 from shardemb.engine.reduce import GradientSum
 from shardemb.engine.shards import Shards
 from shardemb.runtime import memory, private
+from shardemb.tensor.reading import is_averaging
 from shardemb.tensor.sharded import ShardedTensor
 
 # By table: whether this pass adds to its `.grad`, or None if `autograd.grad` asks for it.
@@ -63,8 +64,7 @@ def deliver(
 
 
 def _has_hooks(shards: Shards, table: int) -> bool:
-    parameter = shards.tables[table].parameter
-    found = private.count_gradient_hooks(parameter) > parameter._averages_plain_gradients
+    found = not all(map(is_averaging, private.gradient_hooks(shards.parameters[table])))
     if found and table in shards.keyed:
         raise RuntimeError(
             f"table {shards.tables[table].name!r} is keyed, so shardemb has no tensor of its "

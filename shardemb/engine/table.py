@@ -14,7 +14,7 @@ from torch import nn
 
 from shardemb.layout.grid import Grid
 from shardemb.layout.table import Table
-from shardemb.runtime import memory, ops
+from shardemb.runtime import memory, ops, private
 from shardemb.runtime.errors import memory_error
 from shardemb.runtime.group import Group
 from shardemb.tensor.functions import register
@@ -150,6 +150,8 @@ class ShardedTable:
         self.parameter = parameter
         parameter._place, parameter._link, parameter._traced_as = self.place, self.link, "weight"
         parameter._rebind(parameter._local)
+        with private.no_overrides():
+            private.attach_hooks(parameter)
         self._changed()
 
     def take_over(self, weight: torch.Tensor) -> None:

@@ -75,7 +75,7 @@ def _problem_of(module: TorchEmbedding) -> tuple[type[Exception], str] | None:
     hidden = {name for name in members if name != "weight" and hasattr(SingleTable, name)}
     if taken := sorted(hidden | OWN_NAMES.intersection(dir(module))):
         return TypeError, f"it has the attributes {taken}, whose names a sharded module needs."
-    if private.count_gradient_hooks(weight):
+    if private.gradient_hooks(weight):
         return ValueError, "its weight has a gradient hook, which would be lost: add it later."
     if private.has_state_dict_hooks(module):
         return ValueError, "it has a state dict hook, which our checkpoints would not call."

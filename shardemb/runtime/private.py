@@ -161,8 +161,14 @@ def is_registry(name: str) -> bool:
     return name in ("_parameters", "_buffers", "_modules")
 
 
-def count_gradient_hooks(tensor: torch.Tensor) -> int:
-    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    return [*(_hooks_of(tensor) or {}).values(), *(_late_hooks_of(tensor) or {}).values()]
+
+
+def attach_hooks(tensor: Any) -> None:
+    """`swap_tensors` leaves the object its dicts of hooks, which autograd then no longer calls."""
+    tensor._backward_hooks = _hooks_of(tensor)
+    tensor._post_accumulate_grad_hooks = _late_hooks_of(tensor)
 
 
 def any_gradient_hooks(tensors: Sequence[torch.Tensor]) -> bool:

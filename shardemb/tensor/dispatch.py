@@ -49,6 +49,7 @@ _UNTAGGED = (
 )
 _SLICES = "slice", "select", "split", "split_with_sizes", "unbind", "diagonal", "as_strided"
 _ALIASES = "detach", "alias", "view", "_unsafe_view", "expand"
+_REBINDS = "set_", "shallow_copy_data_"  # which the compiler makes of `weight.data = ...`
 _FACTORS = {"alpha", "value"}
 _local, _writable = operator.attrgetter("_local"), ShardedTensor._writable
 
@@ -76,7 +77,7 @@ def _by_sort(op: Any) -> Rule:
         return _refuse_collective
     if private.is_composite(op):  # only inference mode leaves these whole
         return lambda op, args, kwargs: private.decompose(op, *args, **kwargs)
-    if torch.Tag.inplace_view in op.tags or name in ("set_", "resize_", "resize_as_"):
+    if torch.Tag.inplace_view in op.tags or name in (*_REBINDS, "resize_", "resize_as_"):
         return _refuse_resize
     if op.is_view or name == "_unsafe_view":
         return _view
@@ -103,7 +104,7 @@ def _refuse_resize(op: Any, args: Args, kwargs: Kwargs) -> Any:
     # An op with `out=` first resizes that, usually to the shape that it has.
     if name_of(op) == "resize_" and tuple(args[1]) == args[0].shape:
         return args[0]
-    if name_of(op) == "set_":  # which is also what the compiler makes of `weight.data = ...`
+    if name_of(op) in _REBINDS:
         raise RuntimeError(
             "set_ can't give a table of shardemb's other memory. Assign to weight.data, outside "
             "compiled code or in a function under torch.compiler.disable. For a parametrization, "

@@ -35,6 +35,7 @@ QUESTIONS = frozenset(
         *("is_complex", "is_conj", "is_neg", "is_signed", "is_inference", "is_pinned"),
         *("is_same_size", "result_type", "_is_view", "untyped_storage", "has_names"),
         *("__hash__", "__dir__", "_use_count", "_has_compatible_shallow_copy_type", "new"),
+        "requires_grad_",
         *("backward", "autograd.grad", "register_post_accumulate_grad_hook", "record_stream"),
     }
 )

@@ -127,7 +127,7 @@ def expect_plain_gradient(tensor: Sharded) -> None:
     """
     if not isinstance(tensor, ShardedTensor) or not tensor.requires_grad:
         return
-    if tensor._averages_plain_gradients and tensor.is_leaf:
+    if tensor.is_leaf and any(map(is_averaging, private.gradient_hooks(tensor))):
         return
     # Not the tensor itself, which would then never be freed.
     table, place = tensor._link and tensor._link.table, tensor._place
@@ -140,8 +140,13 @@ def expect_plain_gradient(tensor: Sharded) -> None:
             plain = read(gradient, "backward") if isinstance(gradient, Sharded) else gradient
             return averaged(plain, present.place if present else place)
 
-    tensor._averages_plain_gradients = True
+    average.is_shardembs = True  # type: ignore[attr-defined]
     tensor.register_hook(torch.utils.hooks.unserializable_hook(average))
+
+
+def is_averaging(hook: Any) -> bool:
+    """Whether `expect_plain_gradient` has registered it, and not the program."""
+    return hasattr(hook, "is_shardembs")
 
 
 class _Gather(torch.autograd.Function):

@@ -121,7 +121,6 @@ class ShardedTensor(Sharded):
     _is_gradient = False
     # The scalars in its computation, if it needs a gradient. They must be equal on all ranks.
     _scalars = ""
-    _averages_plain_gradients = False
 
     @staticmethod
     def __new__(cls, local: torch.Tensor, place: Place) -> ShardedTensor:

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
+from shardemb.layout import grid as grids
 from shardemb.runtime import private
 from shardemb.tensor import operands, reading, whole
 from shardemb.tensor.place import Kind
 from shardemb.tensor.sharded import (
+    OPS,
     Args,
     Kwargs,
     Sharded,
+    ShardedTensor,
     refusal,
     whole_behind,
 )
@@ -89,6 +92,43 @@ def write_to_view(op: Any, args: Args, kwargs: Kwargs) -> Any:
     place.group.together(lambda: band.append(source.to_dense().expand(view.shape).reshape(shape)))
     whole.scatter(local, place, band[0], rows)
     return view
+
+
+@OPS.implements("index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_")
+def _write_rows(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Such as `weight[ids] = rows`. Only rank 0's rows travel, and not the table."""
+    x, name = args[0], name_of(op)
+    by_list = "put" in name
+    indices = args[1] if by_list else [args[2]] if args[1] in (0, -2) else []
+    values = args[2 if by_list else 3]
+    ids: Any = indices[0] if len(indices) == 1 else None
+    is_table = type(x) is ShardedTensor and x._place.kind is Kind.TABLE and not x.is_meta
+    is_flat = type(ids) is torch.Tensor and ids.dim() == 1 and ids.dtype is torch.int64
+    if not is_table or not is_flat or x._local.is_sparse or x._place.group.is_capturing():
+        return on_copies(op, args, kwargs)
+    values = reading.read(values, name) if isinstance(values, Sharded) else values
+    place, local = x._place, _begin_write(op, x, args, kwargs)
+    (count, dim), ids, made = x.shape, ids.to(x.device), []
+
+    def prepare() -> None:
+        """Torch's op checks the arguments, as it makes the rows that are written or added."""
+        lowest = -count if name not in ("index_copy_", "index_add_") else 0
+        if len(ids) and not lowest <= int(ids.min()) <= int(ids.max()) < count:
+            raise IndexError(f"{name}: an index is out of range for a table of {count} rows")
+        own = torch.arange(len(ids), device=x.device)
+        given = ([own], values, *args[3:]) if by_list else (0, own, values)
+        made.append(op(local.new_zeros(len(ids), dim), *given, **kwargs))
+
+    place.group.together(prepare)
+    first = place.replace(grid=grids.on_rank(len(ids), dim, 0))
+    rows = whole.gather(made[0] if first.rectangles else local.new_empty(0), first)
+    adds, ids = name == "index_add_" or (by_list and any(args[3:4])), ids % max(count, 1)
+    for (held, columns), part in zip(place.rectangles, place.parts(local), strict=True):
+        is_own = (ids >= held.start) & (ids < held.stop)
+        part.index_put_(
+            [ids[is_own] - held.start], rows[is_own, columns.start : columns.stop], adds
+        )
+    return x
 
 
 def draw(op: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -1,4 +1,4 @@
-"""Builds the CUDA kernels, launchers included, for the host. See docs/cuda.md."""
+"""Builds the CUDA kernels, launchers included, for the host. See docs/contributing.md."""
 
 import fcntl
 import functools

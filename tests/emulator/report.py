@@ -1,4 +1,4 @@
-"""Prints the tables of docs/cuda.md: `PYTHONPATH=tests python -m emulator.report`."""
+"""Prints the tables of docs/kernels.md: `PYTHONPATH=tests python -m emulator.report`."""
 
 from collections.abc import Iterable, Sequence
 

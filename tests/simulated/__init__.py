@@ -1,7 +1,7 @@
 """A simulated CUDA device, on which the package's CUDA paths run without a GPU.
 
 Its tensors are CPU tensors that say they are on a GPU, and our ops on them run the emulator's build
-of the CUDA kernels. docs/testing.md says what it catches.
+of the CUDA kernels. docs/contributing.md says what it catches.
 
     with simulated.cuda(emulator.library()) as device:
         module = shardemb.Embedding(10, 4, device=device)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import swa_utils
-from twins import train_both, twins
+from twins import assert_same, train_both, twins
 from workers import on_ranks
 
 import shardemb
@@ -152,3 +152,32 @@ def test_compiled_code_gathers_no_table_for_a_penalty_or_a_step(on, compiles):
         gathers = Gathers(patch)
         train_both(on, plain, model, adam, **options)
     assert 0 < max(gathers.sizes) <= 2 * ROWS
+
+
+ROW_WRITES = [
+    lambda w, ids, rows: w.__setitem__(ids, rows),
+    lambda w, ids, rows: w.__setitem__(ids - ROWS, 2.0),
+    lambda w, ids, rows: w.__setitem__(ids[:0], rows[0]),
+    lambda w, ids, rows: w.__setitem__(ids, w[ids.flip(0)] * 2),
+    lambda w, ids, rows: w.index_put_([ids // 30], rows, accumulate=True),
+    lambda w, ids, rows: w.index_add_(0, ids // 30, rows, alpha=-2),
+    lambda w, ids, rows: w.index_copy_(0, ids, rows),
+    lambda w, ids, rows: w.index_fill_(0, ids[1:], 7),
+]
+
+
+@on_ranks(1, 2)
+def test_a_write_by_ids_sends_only_the_rows_of_rank_0(on):
+    ids, rows = torch.tensor([59, 3, 31]).to(on.device), torch.randn(3, DIM).to(on.device)
+    for sharding in (*LAYOUTS[:3], "replicate", Grid([25, 35], [10, 30], [[0, on.size - 1]] * 2)):
+        plain, table = twins(on, lambda: nn.Embedding(ROWS, DIM), sharding)
+        for number, write in enumerate(ROW_WRITES):
+            write(plain.weight.data, ids, rows)
+            with pytest.MonkeyPatch.context() as patch:
+                gathers = Gathers(patch)
+                write(table.weight.data, ids, rows + on.rank)
+            assert max(gathers.sizes) <= rows.numel(), number
+            torch.testing.assert_close(table.full_weight(), plain.weight, msg=f"write {number}")
+        with pytest.raises(IndexError, match="out of range"):
+            table.weight.data[ids + 1] = 0
+        assert_same(plain, table)

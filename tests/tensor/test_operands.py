@@ -113,6 +113,19 @@ def test_hooks_work_under_our_optimizers_and_leave_other_rows_untouched(on):
         assert seen[-2:] == [24, 60]
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, shardemb.optim.SGD], ids=["torch", "ours"])
+@pytest.mark.parametrize("earlier", [False, True])
+def test_one_hook_on_a_converted_table_is_called(kind, earlier):
+    table = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False)
+    if earlier:
+        table.weight.register_hook(print).remove()
+    optimizer = kind(shardemb.parallelize(table).requires_grad_().parameters(), lr=1.0)
+    table.weight.register_hook(lambda gradient: gradient * 3)
+    table(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    assert table.weight.flatten().tolist() == [0, -3, 0]
+
+
 def test_a_hook_on_a_keyed_table_is_refused():
     tables = shardemb.EmbeddingCollection([shardemb.KeyedTable("t", 2)])
     optimizer = shardemb.optim.SGD(tables.parameters(), lr=1.0)
