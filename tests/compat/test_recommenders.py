@@ -34,10 +34,9 @@ def recbole_maker(name):
         # RecBole sets CUDA_VISIBLE_DEVICES.
         with mock.patch.dict(os.environ):
             config = Config(name, "made", config_dict=options)
-        # Its models turn anomaly mode on as they are imported, which would last into later tests.
-        with torch.autograd.set_detect_anomaly(False):
-            kind = get_model(name)
-        return functools.partial(kind, config, create_dataset(config))
+        # Importing its models turns anomaly mode on, which would last into later tests.
+        torch.autograd.set_detect_anomaly(False)
+        return functools.partial(get_model(name), config, create_dataset(config))
 
 
 def interactions(ids):
