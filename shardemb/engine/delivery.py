@@ -112,4 +112,7 @@ def _for_torch(
     coo = dict(zip(others, total.as_coo(others), strict=True)) if others else {}
     if dense and sparse:
         total.add_to(sorted(dense), [dense[table] for table in sorted(dense)])
-    return {t: ShardedTensor(local, shards.tables[t].place) for t, local in (coo | dense).items()}
+    found = {t: ShardedTensor(local, shards.tables[t].place) for t, local in (coo | dense).items()}
+    for table in stepped & coo.keys():
+        found[table]._stands_for_dense = any(table in gradient.dense_tables for gradient in sparse)
+    return dict(found)

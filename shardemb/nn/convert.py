@@ -15,6 +15,7 @@ from shardemb.layout.table import Table
 from shardemb.nn.classes import sharded_class
 from shardemb.nn.construct import Config, Device, build_tables
 from shardemb.nn.convertible import TorchEmbedding, check_convertible, find, left_alone
+from shardemb.nn.embedding import SingleTable
 from shardemb.nn.fused import fusions_for
 from shardemb.nn.module import ShardedModule
 from shardemb.nn.one_table import describe
@@ -112,12 +113,13 @@ def parallelize(
         if not isinstance(module, ShardedModule):  # it may have several paths
             table, new = tables[id(module.weight)], cast(Any, module)
             new._mode = module.mode if isinstance(module, nn.EmbeddingBag) else None
+            new._had_values = module not in were_on_meta
             new.__class__ = sharded_class(new.__class__)
             new._hold(specs[path], table, fusions.get(table), bool(static_shapes))
     if were_on_meta:
         _leave_meta(model)
     for module in were_on_meta:
-        if type(module).reset_parameters is not ShardedModule.reset_parameters:  # type: ignore[comparison-overlap]
+        if type(module).reset_parameters is not SingleTable.reset_parameters:  # type: ignore[comparison-overlap]
             module.reset_parameters()
     left_alone.update(find(model, ()).values())
     return model

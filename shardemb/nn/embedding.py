@@ -34,6 +34,15 @@ class SingleTable(OneTable, TableRetrieval):
     max_norm: float | None = _option("max_norm")
     norm_type: float = _option("norm_type")
     sparse: bool = _option("sparse")
+    _had_values = False  # when `parallelize` converted it, so no seed of ours has made them
+
+    def reset_parameters(self) -> None:
+        """Draw the initial values again. A converted module draws as torch's does: collectively."""
+        if not self._had_values:
+            return super().reset_parameters()
+        nn.init.normal_(self.weight)
+        if self.padding_idx is not None:
+            self.weight.detach()[self.padding_idx].zero_()
 
     def _build(
         self,

@@ -211,7 +211,9 @@ class TableOptimizer(torch.optim.Optimizer):
         super().load_state_dict({**state_dict, "state": {}})
         # A captured CUDA graph follows the state and a tensor `lr` by their addresses.
         for group, rate in zip(self.param_groups, rates, strict=True):
-            group.update(self.defaults | group)  # torch's optimizer lacks some of our options
+            # Torch's optimizer lacks some of our options, and its loader adds a default of its own.
+            for name in self.defaults.keys() - group.keys() - {"differentiable"}:
+                group[name] = self.defaults[name]
             if isinstance(rate, torch.Tensor):
                 rate.detach().copy_(torch.as_tensor(group["lr"], dtype=rate.dtype))
                 group["lr"] = rate

@@ -141,6 +141,11 @@ def will_accumulate(leaf: Any) -> bool | None:
         return None
 
 
+def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Those that have its memory."""
+    return (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
+
+
 def is_in_backward() -> bool:
     return bool(_torch._C._current_graph_task_id() != -1)
 

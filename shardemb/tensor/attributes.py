@@ -41,10 +41,23 @@ def _returning_sharded(hook: Callable[[Tensor], Any]) -> Callable[[Any], Tensor 
     @functools.wraps(hook)
     def run(gradient: ShardedTensor | None) -> Tensor | None:
         # A call that could have reached the table, and didn't, gives it None.
-        if gradient is None or (result := hook(gradient)) is None:
+        if gradient is None:
             return None
+        place, local = gradient._place, gradient._local
+        shown = ShardedTensor(local.to_dense(), place) if gradient._stands_for_dense else gradient
+        shown._is_gradient = True
+        result = hook(shown)
         with private.no_overrides():
-            return ShardedTensor(operands.in_layout_of(gradient, result, "a hook"), gradient._place)
+            values = operands.in_layout_of(shown, shown if result is None else result, "a hook")
+            if shown is gradient:
+                return ShardedTensor(values, place)
+            # Unless the hook has written to other rows, the same ones count as touched.
+            kept = values.to_dense().sparse_mask(local.coalesce())
+            others = (values.to_dense() != 0).sum() - (kept.values() != 0).sum()
+            is_same = not place.group.all_reduce(others, largest=True)
+            returned = ShardedTensor(kept if is_same else values, place)
+            returned._stands_for_dense = is_same
+            return returned
 
     return run
 

@@ -127,6 +127,12 @@ def _about_memory(op: Any, args: Args, kwargs: Kwargs) -> Any:
     return op(whole_behind(args[0])._local, *args[1:], **kwargs)
 
 
+@OPS.implements("_is_any_true")
+def _is_any_true(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Anomaly mode's check for NaN. It is each rank's own, as for the dense gradients."""
+    return op(whole_behind(args[0])._local.to_dense())
+
+
 @OPS.implements("is_same_size")
 def _is_same_size(op: Any, args: Args, kwargs: Kwargs) -> bool:
     return bool(args[0].shape == args[1].shape)

@@ -119,6 +119,7 @@ class ShardedTensor(Sharded):
     _place: Place
     _sample: torch.Tensor  # for the compiler: an empty tensor of this dtype and device
     _is_gradient = False
+    _stands_for_dense = False  # it is a sparse gradient where the plain model's would be dense
     # The scalars in its computation, if it needs a gradient. They must be equal on all ranks.
     _scalars = ""
 
@@ -330,7 +331,7 @@ def keep_for_this_stream(values: Sequence[Any]) -> None:
     if private.is_in_backward():
         for value in values:
             if type(value) is ShardedTensor and (local := value._local).is_cuda:
-                for part in (local._indices(), local._values()) if local.is_sparse else (local,):
+                for part in private.dense_parts(local):
                     part.record_stream(torch.cuda.current_stream(local.device))
 
 

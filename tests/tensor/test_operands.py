@@ -103,7 +103,8 @@ def test_hooks_work_under_our_optimizers_and_leave_other_rows_untouched(on):
     for sharding in layouts(on):
         plain, table = twins(on, lambda: nn.Embedding(12, 6), sharding)
         optimizer = shardemb.optim.SGD(table.parameters(), lr=1.0, weight_decay=0.5)
-        table.weight.register_hook(lambda gradient: (gradient * mask).clamp(max=3))
+        table.weight.register_hook(lambda gradient: torch.where(mask, gradient, 0))
+        table.weight.register_hook(lambda gradient: gradient.clamp_(max=3) * 1)
         table.weight.register_post_accumulate_grad_hook(lambda w: seen.append(w.grad.sum().item()))
         for factor in (2, 5):
             (table(ids).sum() * factor).backward()
@@ -124,6 +125,39 @@ def test_one_hook_on_a_converted_table_is_called(kind, earlier):
     table(torch.tensor([1])).sum().backward()
     optimizer.step()
     assert table.weight.flatten().tolist() == [0, -3, 0]
+
+
+@on_ranks(2)
+def test_a_hook_may_give_a_gradient_to_rows_that_were_not_looked_up(on):
+    def hook(gradient):
+        gradient[11, 5] = 1
+
+    for sharding in layouts(on):
+        tables = twins(on, lambda: nn.Embedding(12, 6), sharding)
+        for table, kind in zip(tables, (torch.optim.SGD, shardemb.optim.SGD), strict=True):
+            optimizer = kind(table.parameters(), lr=1.0)
+            table.weight.register_hook(hook)
+            table(torch.tensor([1], device=on.device)).sum().backward()
+            optimizer.step()
+        assert_same(*tables)
+
+
+@on_ranks(2, kernels=["cpu"])
+def test_one_rank_alone_may_be_in_anomaly_mode(on):
+    table = twins(on, lambda: nn.Embedding(12, 6))[1]
+    with torch.autograd.set_detect_anomaly(on.rank == 0):
+        table(torch.tensor([1])).sum().backward()
+    assert table.weight.grad.sum() == 6
+
+
+@on_ranks(1, 2)
+def test_a_converted_table_is_reset_to_torchs_values(on):
+    tables = twins(on, lambda: nn.Embedding(12, 6, padding_idx=2), layouts(on)[-1])
+    for seed in (1, 2):
+        for table in tables:
+            torch.manual_seed(seed)
+            table.reset_parameters()
+        assert_same(*tables)
 
 
 def test_a_hook_on_a_keyed_table_is_refused():
