@@ -102,7 +102,7 @@ EXPORTS = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_snapshot_keeps_its_values_and_copies_only_what_was_exported(route):
+def test_a_snapshot_keeps_its_values_and_copies_only_what_others_hold(route):
     for name, export in EXPORTS.items():
         writes, seen = [], []
 
@@ -119,7 +119,9 @@ def test_a_snapshot_keeps_its_values_and_copies_only_what_was_exported(route):
         assert (snapshot == 1).all(), name
         # An older autograd engine may hold a further reference, which can't be told from an export.
         if torch.__version__ >= "2.13":
-            assert spared == (name == "torch" or name.startswith("later")), name
+            is_exported = name != "torch" and not name.startswith("later")
+            # A call of backward holds the gradient that it was given.
+            assert spared == (route == "computed" and not is_exported), name
 
 
 def test_a_snapshot_of_memory_that_torch_does_not_own_is_a_copy():

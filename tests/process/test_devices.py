@@ -53,6 +53,7 @@ def test_messages_go_through_the_tables_gpu_without_set_device(on, tmp_path):
             with pytest.raises(ValueError, match="rank 1: "):
                 build("diagonal" if on.rank else "row")
             afresh()
+            torch.manual_seed(0)  # `save` refuses dense layers that differ between ranks
             model = build("row")
         assert list(shardemb.lockstep([1] * on.rank, 0)) == [on.rank]
         shardemb.save(tmp_path / "checkpoint", model)
