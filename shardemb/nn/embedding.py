@@ -24,7 +24,14 @@ Self = TypeVar("Self", bound="SingleTable")
 
 def _option(field: str) -> Any:
     """Read-only, since the ranks agreed on it when they built the module."""
-    return property(lambda module: getattr(module._specs[0], field))
+
+    def refuse(module: Any, value: Any) -> None:
+        raise AttributeError(
+            f"shardemb can't change a sharded table's {field}: set it before parallelize, or give "
+            "it to the constructor"
+        )
+
+    return property(lambda module: getattr(module._specs[0], field), refuse)
 
 
 class SingleTable(OneTable, TableRetrieval):

@@ -225,7 +225,7 @@ def test_the_weight_and_the_options_cannot_be_replaced():
     table = shardemb.Embedding(3, 2)
     with pytest.raises(RuntimeError, match="assign to weight.data"):
         table.weight = nn.Parameter(torch.zeros(3, 2))
-    with pytest.raises(AttributeError):
+    with pytest.raises(AttributeError, match="padding_idx: set it before parallelize"):
         table.padding_idx = 1
     assert repr(table) == "Embedding(3, 2, sharding='table, on rank 0')"
 

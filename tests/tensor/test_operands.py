@@ -62,6 +62,18 @@ def test_each_rank_has_a_loss_of_its_own(on):
             plain.zero_grad(), model.zero_grad()
 
 
+@on_ranks(2, kernels=REAL)
+def test_a_copy_of_a_table_is_renormalised_and_a_nan_reaches_the_gradient_of_its_maximum(on):
+    results = []
+    for tables in twins(on, pair):
+        own = tables.a.weight.detach().clone().requires_grad_()
+        nn.functional.embedding(torch.tensor([1, 9], device=on.device), own, max_norm=0.1)
+        tables.b.weight.data[3, 1] = torch.nan
+        tables.b.weight.amax().backward()
+        results.append([own.tolist(), gradients(tables)[1]])
+    torch.testing.assert_close(*results, equal_nan=True)
+
+
 @on_ranks(2)
 def test_a_factor_that_differs_between_ranks_is_refused_inside_a_sum(on):
     for sharding in layouts(on):
