@@ -8,6 +8,7 @@ import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
+import sys
 import tempfile
 import traceback
 from typing import NamedTuple
@@ -123,6 +124,7 @@ def _serve(rank, connection):
                 if dist.is_initialized():
                     gc.collect()  # NCCL would wait for the CUDA graphs of earlier tests
                     dist.destroy_process_group()
+                    _forget_meshes()
                 if job[2] == "cuda":
                     _choose_gpu(rank)
                 dist.init_process_group(
@@ -140,6 +142,14 @@ def _serve(rank, connection):
             connection.send(_Skipped(skipped.msg))
         except BaseException:
             connection.send(traceback.format_exc())
+
+
+def _forget_meshes():
+    """DTensor caches by equal meshes, so it would go on using that of a group which is gone."""
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import debug
+
+        debug._clear_sharding_prop_cache()
 
 
 class _Pool:

@@ -320,9 +320,7 @@ def powers_of(plain: torch.Tensor, power: float) -> list[torch.Tensor]:
         return []
     wide = torch.promote_types(values.dtype, torch.float32)
     norm = torch.linalg.vector_norm(values, power, dtype=wide)
-    if hasattr(norm, "full_tensor"):  # FSDP2's, which may be offloaded from its group's device
-        norm = norm.to(norm.device_mesh.device_type).full_tensor()
-    norm = norm.double()
+    norm = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).double()  # FSDP2's
     return [norm if power == math.inf else norm**power]
 
 
