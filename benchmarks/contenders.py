@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -56,12 +57,15 @@ class Ours:
         device: torch.device,
         sharding: Any = "auto",
         static_shapes: bool = False,
+        offload: dict[str, str] | None = None,
     ) -> None:
         self.workload, self.device = workload, device
         tables = [
             shardemb.Table(name, rows, workload.width, sparse=gradient == "sparse")
             for name, rows in zip(workload.names, workload.rows, strict=True)
         ]
+        if offload:
+            tables = [dataclasses.replace(own, offload=offload.get(own.name)) for own in tables]
         self.module = shardemb.EmbeddingCollection(
             tables, sharding, device=device, seed=0, static_shapes=static_shapes
         )

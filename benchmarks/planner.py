@@ -29,7 +29,7 @@ def random_tables(count, seed=0):
 
 
 def above_mean(plan):
-    costs = [cost for _, cost in estimates_of(plan)]
+    costs = [rank.cost for rank in estimates_of(plan)]
     return max(costs) / statistics.mean(costs) - 1
 
 

@@ -51,6 +51,7 @@ SUITES = {
     "dlrm": Suite("a whole DLRM step, eager and compiled"),
     "pack": Suite("pack and unpack against memcpy and cat"),
     "keyed": Suite("keyed tables against fixed ones, and their memory"),
+    "offload": Suite("tables on a disk, or on a GPU's host, against those in memory"),
     "retrieval": Suite("cross_entropy and topk over a million rows against torch"),
     "retrieval2": Suite("the same on several ranks", ranks=2, module="retrieval"),
     "ranks": Suite("steps on several ranks against TorchRec and DTensor", ranks=2),

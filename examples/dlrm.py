@@ -42,6 +42,7 @@ Data = GeneratedClicks | CriteoClicks
 
 def describe(field: Field, args: argparse.Namespace) -> shardemb.Table:
     options = {"init_std": 0.02, "ids_per_sample": (field.longest_bag + 1) // 2}
+    options["offload"] = args.offload
     if args.keyed:
         return shardemb.KeyedTable(field.name, args.dim, min_count=args.min_count, **options)
     return shardemb.Table(field.name, field.rows, args.dim, **options)
@@ -52,11 +53,13 @@ def build(
 ) -> tuple[DLRM, nn.Module, list[Optimizer]]:
     """The model, the wrapper to train it through, and its optimizers."""
     torch.manual_seed(args.seed)
-    tables = [describe(field, args) for field in data.fields]
     try:
+        tables = [describe(field, args) for field in data.fields]
         collection = shardemb.EmbeddingCollection(
             tables, args.sharding, device=world.device, static_shapes=args.static_shapes
         )
+    except OSError as error:
+        raise InputError(error) from None
     except (MemoryError, ValueError) as error:
         advice = "" if args.keyed else " (lower --max-rows or --dim)"
         raise InputError(f"{error}{advice}") from None
@@ -249,6 +252,7 @@ def options() -> argparse.ArgumentParser:
     add("--keyed", action="store_true", help="key the tables by the categories' own values")
     add("--min-count", type=positive, default=1, help="uses until a key is stored (default: 1)")
     add("--evict-after", type=positive, help="every so many steps, evict the keys idle as long")
+    add("--offload", metavar="cpu|FOLDER", help="keep the tables in host memory, or on a disk")
     add("--compare", action="store_true", help="check the first steps against plain torch")
     add("--profile", type=Path, help="write rank 0's trace of the first steps to this file")
     add("--compile", action="store_true", help="use torch.compile(fullgraph=True)")

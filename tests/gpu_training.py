@@ -27,10 +27,12 @@ def warm_up(on, step, times):
 class Run:
     """`step` is the sharded model's step, and `follow` takes the same step in the unsharded one."""
 
-    def __init__(self, on, optimizer="SGD", lr=None, static=True, dtype=torch.float32, seed=0):
+    def __init__(
+        self, on, optimizer="SGD", lr=None, static=True, dtype=torch.float32, seed=0, **options
+    ):
         self.on, self._generator = on, torch.Generator().manual_seed(0)
         self.module = EmbeddingCollection(
-            [Table(name, ROWS, DIM, dtype=dtype) for name in LAYOUTS],
+            [Table(name, ROWS, DIM, dtype=dtype, **options) for name in LAYOUTS],
             {name: name for name in LAYOUTS},
             device=on.device,
             seed=seed,

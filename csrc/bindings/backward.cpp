@@ -16,9 +16,10 @@ void pack_gradients(const Handle& lookup, const Tensors& gradients, const Ints& 
 void serve_dots(const Handle& lookup, const Tensors& gradients, const Ints& used,
                 const MaybeTensor& received_gradients, const Tensors& table_list,
                 const Tensors& maps, const Ints& keyed, const MaybeTensor& sent,
-                const MaybeTensor& received, const Tensor& out, const Ints& starts) {
+                const MaybeTensor& received, const Tensor& out, const Ints& starts,
+                const MaybeTensors& offloaded) {
   LookupCall call(lookup);
-  call.add_tables(table_list, maps, keyed);
+  call.add_tables(table_list, maps, keyed, offloaded);
   const Backward backward =
       call.backward(gradients, used, call.arrived(received_gradients, starts));
   call.kernels().serve_dots(call, call.batch, call.incoming(), backward, call.tables(),
@@ -105,7 +106,7 @@ Tensor sum_replicas(const Handle& lookup, const Tensors& gradients, const Ints& 
               TORCH_BOX(&pack_gradients)),
     define_op("serve_dots" GRADIENTS "Tensor? received_gradients, Tensor[] tables, Tensor[] maps, "
               "int[] keyed, Tensor(a!)? sent, Tensor(b!)? received, Tensor(c!) out, "
-              "int[] starts=[]) -> ()",
+              "int[] starts=[], Tensor(f!)[]? offloaded=None) -> ()",
               TORCH_BOX(&serve_dots)),
     define_op("assemble_dots(Tensor?[] lookup, Tensor received, Tensor(a!) out) -> ()",
               TORCH_BOX(&assemble_dots)),

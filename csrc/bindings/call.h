@@ -17,6 +17,7 @@ namespace shardemb {
 using torch::stable::Tensor;
 using Tensors = std::vector<Tensor>;
 using MaybeTensor = std::optional<Tensor>;
+using MaybeTensors = std::optional<Tensors>;
 // Some tensors that several ops take as one argument, each at a fixed place.
 using Handle = std::vector<MaybeTensor>;
 using Ints = std::vector<int64_t>;

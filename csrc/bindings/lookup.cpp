@@ -32,17 +32,18 @@ const int64_t* receive(LookupCall& call, const Incoming& incoming, int64_t tag,
 MaybeTensor serve(const Handle& lookup, int64_t tag, const MaybeTensor& report,
                   const MaybeTensor& entries, const Tensors& table_list, const Tensors& maps,
                   const Ints& keyed, const Tensors& output_list, const Tensor& ids_served,
-                  const MaybeTensor& sent, const MaybeTensor& received) {
+                  const MaybeTensor& sent, const MaybeTensor& received,
+                  const MaybeTensors& offloaded) {
   LookupCall call(lookup);
   const Incoming incoming = call.incoming();
   require(incoming.headers || !received, "rows can't be sent without headers");
-  call.add_tables(table_list, maps, keyed);
+  call.add_tables(table_list, maps, keyed, offloaded);
   const auto outputs = call.add_outputs(output_list, true);
   call.uploaded = call.upload(std::move(call.lists));
   MaybeTensor slots;
   if (call.route.host.keyed) {
     const int64_t jobs = int64_t{call.route.host.strips.size} + incoming.segments;
-    slots = call.empty(4 * (jobs + 1 + call.tables().keyed.most_keys), aoti_torch_dtype_uint8());
+    slots = call.empty(4 * (jobs + 1 + call.tables().most_ids), aoti_torch_dtype_uint8());
   }
   const ServeArguments arguments{
       call.tables(),
@@ -55,6 +56,14 @@ MaybeTensor serve(const Handle& lookup, int64_t tag, const MaybeTensor& report,
       slots ? static_cast<int32_t*>(slots->mutable_data_ptr()) : nullptr};
   call.kernels().serve(call, call.batch, incoming, arguments);
   return slots;
+}
+
+void fetch_ahead(const Handle& lookup, const Tensors& maps, const Ints& keyed,
+                 const MaybeTensors& offloaded) {
+  LookupCall call(lookup);
+  call.add_tables({}, maps, keyed, offloaded);
+  call.uploaded = call.upload(std::move(call.lists));
+  call.kernels().fetch_ahead(call, call.batch, call.incoming(), call.tables());
 }
 
 // For max_norm, which changes the rows before they are served.
@@ -105,8 +114,12 @@ void assemble(const Handle& lookup, int64_t tag, const MaybeTensor& report, cons
     define_op("pack_ids(Tensor?[] lookup, int tag, Tensor(a!) sent, Tensor(b!) received) -> ()",
               TORCH_BOX(&pack_ids)),
     define_op("serve" RECEIVED "Tensor[] tables, Tensor[] maps, int[] keyed, Tensor(a!)[] outputs, "
-              "Tensor(b!) ids_served, Tensor(c!)? sent, Tensor(d!)? received) -> Tensor?",
+              "Tensor(b!) ids_served, Tensor(c!)? sent, Tensor(d!)? received, "
+              "Tensor(f!)[]? offloaded=None) -> Tensor?",
               TORCH_BOX(&serve)),
+    define_op(
+        "fetch_ahead(Tensor?[] lookup, Tensor[] maps, int[] keyed, Tensor(f!)[]? offloaded) -> ()",
+        TORCH_BOX(&fetch_ahead)),
     define_op("list_looked_up" RECEIVED "Tensor zeros) -> Tensor", TORCH_BOX(&list_looked_up)),
     define_op("assemble(Tensor?[] lookup, int tag, Tensor(r!)? report, Tensor received, "
               "Tensor(a!)[] outputs, int[] starts=[]) -> ()",

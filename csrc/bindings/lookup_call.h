@@ -3,6 +3,7 @@
 
 #include "bindings/blobs.h"
 #include "bindings/keys.h"
+#include "bindings/offload.h"
 
 namespace shardemb {
 
@@ -39,38 +40,60 @@ struct LookupCall : Call {
     require(lookup.size() == kParts, "a lookup's handle has ", int{kParts}, " parts");
   }
 
-  // Each keyed table has a map. `keyed` has the most keys that all jobs have, whether those that
-  // aren't stored read as their initial rows, and each such table's seed and the bits of its std.
-  void add_tables(const Tensors& tensors, const Tensors& maps, const Ints& keyed) {
-    require(static_cast<int64_t>(tensors.size()) == route.host.table_count, "a table is missing");
-    require(keyed.size() == (route.host.keyed ? 2 + 2 * maps.size() : 0), "a map is missing");
-    std::vector<void*> tables(tensors.size());
-    std::vector<KeyedShard> shards(route.host.keyed ? tensors.size() : 0);
+  // Each keyed table has a map. `numbers` are needed if any table is keyed or offloaded: the most
+  // ids that all jobs have, whether keys that aren't stored read as their initial rows, and each
+  // keyed table's seed and the bits of its std. An offloaded table's own tensor is not read, and
+  // without `tensors` none is.
+  void add_tables(const Tensors& tensors, const Tensors& maps, const Ints& numbers,
+                  const MaybeTensors& offloaded) {
+    const size_t count = route.host.table_count;
+    require(tensors.size() == count || (tensors.empty() && offloaded), "a table is missing");
+    const bool has_numbers = route.host.keyed || offloaded || !numbers.empty();
+    require(numbers.size() == (has_numbers ? 2 + 2 * maps.size() : 0), "a map is missing");
+    offloaded_.read(*this, offloaded, route.host.shard_count,
+                    route.host.shards.in(route.host.blob));
+    std::vector<void*> tables(count);
+    std::vector<KeyedShard> shards(route.host.keyed ? count : 0);
     std::vector<int64_t> sizes(shards.size());
-    for (size_t number = 0, at = 0; number < tensors.size(); ++number) {
-      const Buffer values = input(tensors[number], "a table");
+    for (size_t number = 0, at = 0; number < count; ++number) {
       const TableInfo& info = route.table(number);
-      tables[number] = info.keyed ? values.range(0, 0, info.type) : table_data(values, info);
+      int64_t size = 0;
+      if (const OffloadedShard* const first = offloaded_.of_table(number)) {
+        tables[number] = first->arrays[0].host;
+        size = first->rows * first->arrays[0].row_bytes / size_of(info.type);
+      } else if (!tensors.empty()) {
+        const Buffer values = input(tensors[number], "a table");
+        tables[number] = info.keyed ? values.range(0, 0, info.type) : table_data(values, info);
+        size = values.size;
+      }
       if (!info.keyed) continue;
       require(at < maps.size(), "a map is missing");
       shards[number].map = map_in(input(maps[at++], "a map"));
-      shards[number].initial = {static_cast<uint64_t>(keyed[2 * at]),
-                                bit_cast<double>(keyed[2 * at + 1])};
-      sizes[number] = values.size;
+      shards[number].initial = {static_cast<uint64_t>(numbers[2 * at]),
+                                bit_cast<double>(numbers[2 * at + 1])};
+      sizes[number] = size;
     }
     for (int32_t number = 0; route.host.keyed && number < route.host.shard_count; ++number) {
       const ShardInfo& shard = route.host.shard(number);
       shards[shard.table].slots = small(sizes[shard.table] / shard.width, "the number of slots");
     }
+    for (const OffloadedShard& shard : offloaded_.shards()) {
+      const ShardInfo& info = route.host.shard(shard.shard);
+      require(route.table(info.table).keyed || shard.rows == info.rows,
+              "offloaded rows are missing");
+    }
     tables_ = lists.add(tables);
     keyed_ = lists.add(shards);
-    if (route.host.keyed)
-      options_ = {nullptr, small(keyed[0], "the number of keys"), keyed[1] != 0};
+    offloaded_.add_to(lists);
+    if (!has_numbers) return;
+    most_ids_ = small(numbers[0], "the number of ids");
+    initial_ = numbers[1] != 0;
   }
 
   // Once the lists have been uploaded.
   Tables tables() const {
-    return {tables_.in(uploaded), {keyed_.in(uploaded), options_.most_keys, options_.initial}};
+    return {
+        tables_.in(uploaded), {keyed_.in(uploaded), initial_}, offloaded_.in(uploaded), most_ids_};
   }
 
   // Outputs if they are `written`, and otherwise their gradients. Adds their sizes to `bytes`.
@@ -169,7 +192,9 @@ struct LookupCall : Call {
  private:
   Section<void*> tables_{};
   Section<KeyedShard> keyed_{};
-  KeyedShards options_{};
+  OffloadedList offloaded_;
+  int32_t most_ids_ = 0;
+  bool initial_ = false;
 
   Requests requests() {
     const int64_t* const sizes =

@@ -5,6 +5,7 @@
 #include "bindings/backends.h"
 #include "bindings/channel.h"
 #include "bindings/describe.h"
+#include "bindings/mapping.h"
 #include "bindings/pool.h"
 
 PYBIND11_MODULE(_C, module) {
@@ -22,6 +23,7 @@ PYBIND11_MODULE(_C, module) {
     return shardemb::cuda_runtime().capture_id(reinterpret_cast<void*>(stream));
   });
   shardemb::define_pool(module);
+  shardemb::define_mapping(module);
   shardemb::define_channel(module);
 #ifdef SHARDEMB_CUDA_ARCHITECTURES
   module.attr("cuda_version") = SHARDEMB_CUDA_VERSION;

@@ -99,9 +99,10 @@ void count_rows(const Handle& sum, const MaybeTensor& out_order, const Ints& cho
 
 // Each shard has a tensor of ids and one of sums, with room for all its touched rows or for none.
 void coalesce(const Handle& sum, const MaybeTensor& out_order, const Ints& chosen,
-              const Tensors& tables, const Tensors& ids, const Tensors& sums, double scale) {
+              const Tensors& tables, const Tensors& ids, const Tensors& sums, double scale,
+              const MaybeTensors& offloaded) {
   ReduceCall reduce(sum, out_order, chosen);
-  reduce.use_tables(tables, false);
+  reduce.use_tables(tables, false, offloaded);
   require(static_cast<int64_t>(ids.size()) == reduce.call.shard_count && sums.size() == ids.size(),
           "each shard needs ids and sums");
   for (size_t number = 0; number < ids.size(); ++number) {
@@ -119,10 +120,10 @@ void coalesce(const Handle& sum, const MaybeTensor& out_order, const Ints& chose
 void row_norms(const Handle& sum, const MaybeTensor& out_order, const Ints& chosen,
                const Tensors& tables, const Tensor& out, const Ints& room, double power,
                double scale, double weight_decay, const MaybeTensor& sent,
-               const MaybeTensor& received) {
+               const MaybeTensor& received, const MaybeTensors& offloaded) {
   require(power > 0, "power must be above 0, not ", power);
   ReduceCall reduce(sum, out_order, chosen);
-  reduce.use_tables(tables, false);
+  reduce.use_tables(tables, false, offloaded);
   const Buffer norms = reduce.output(out, "out");
   const bool by_entry = room.empty() && reduce.call.shard_count > 0;
   reduce.call.norms =
@@ -141,10 +142,11 @@ void row_norms(const Handle& sum, const MaybeTensor& out_order, const Ints& chos
 
 void renorm(const Handle& sum, const MaybeTensor& out_order, const Ints& chosen,
             const Tensors& tables, const Tensor& norms, const Ints& room,
-            const MaybeTensor& received, double power, double limit) {
+            const MaybeTensor& received, double power, double limit,
+            const MaybeTensors& offloaded) {
   sum_columns(sum, norms, room, received, std::isinf(power));
   ReduceCall reduce(sum, out_order, chosen);
-  reduce.use_tables(tables, true);
+  reduce.use_tables(tables, true, offloaded);
   const Buffer given = reduce.input(norms, "norms");
   reduce.use_room(given.reals(0, 0, reduce.shards.host.wide), given.size, room);
   reduce.call.options.power = power;
@@ -174,7 +176,7 @@ void update(const Handle& sum, const MaybeTensor& out_order, const Ints& chosen,
             const Tensors& tables, const MaybeTensor& squares, const Ints& room,
             const MaybeTensor& received, const Tensors& state, const Tensors& keys,
             const Tensor& noise, const std::string& rule, const std::vector<double>& options,
-            const MaybeTensor& lr_tensor, const MaybeTensor& skip) {
+            const MaybeTensor& lr_tensor, const MaybeTensor& skip, const MaybeTensors& offloaded) {
   require(options.size() == 6, "there are six options");
   const double scale = options[0], weight_decay = options[1], lr = options[2], eps = options[3];
   const double beta1 = options[4], beta2 = options[5];
@@ -185,11 +187,21 @@ void update(const Handle& sum, const MaybeTensor& out_order, const Ints& chosen,
                                               : epilogue == Epilogue::Adam ? 3
                                                                            : 2;
   require(state.size() == kinds * count, "each table needs ", kinds, " tensors of state");
-  reduce.use_tables(tables, true);
+  reduce.use_tables(tables, true, offloaded);
+  for (const OffloadedShard& own : reduce.offloaded.shards()) {
+    const ShardInfo& shard = shard_at(reduce.shards, own.shard);
+    const int64_t width = epilogue == Epilogue::RowwiseAdagrad ? 1 : shard.width;
+    for (size_t kind = 1; kind < kinds; ++kind) {
+      require(own.arrays[kind].row_bytes == width * size_of(sum_dtype(shard.type)),
+              "an offloaded table lacks its state");
+    }
+  }
   size_t keyed = 0;
   reduce.for_each_chosen(count, [&](size_t at, ReduceTable& table, const TableInfo& info) {
     const int64_t size = epilogue == Epilogue::RowwiseAdagrad ? info.rows : info.elements;
-    const auto values = [&](size_t kind) {
+    const OffloadedShard* const first = reduce.offloaded.of_table(&table - reduce.tables.data());
+    const auto values = [&](size_t kind) -> void* {
+      if (first) return first->arrays[kind].host;
       const Buffer buffer = reduce.output(state[kind * count + at], "an optimizer's state");
       return buffer.range(0, size, sum_dtype(info.type));
     };
@@ -253,6 +265,7 @@ Tensor list_rows(const Tensor& host_shards, const Tensor& device_shards, const I
 }
 
 #define SUM "(Tensor?[] sum, Tensor(o!)? out_order, int[] chosen, "
+#define OFFLOADED ", Tensor(f!)[]? offloaded=None) -> ()"
 
 [[maybe_unused]] const bool defined[] = {
     define_op("find_slots(Tensor?[] sum, int[] chosen, Tensor[] maps, Tensor?[] looked_up, "
@@ -262,18 +275,18 @@ Tensor list_rows(const Tensor& host_shards, const Tensor& device_shards, const I
     define_op("sort_ahead(Tensor?[] sum) -> Tensor", TORCH_BOX(&sort_ahead)),
     define_op("count_rows" SUM "Tensor(a!) out) -> ()", TORCH_BOX(&count_rows)),
     define_op("coalesce" SUM "Tensor[] tables, Tensor(a!)[] out_ids, Tensor(b!)[] out_sums, "
-              "float scale) -> ()",
+              "float scale" OFFLOADED,
               TORCH_BOX(&coalesce)),
     define_op("row_norms" SUM "Tensor[] tables, Tensor(a!) out, int[] room, float power, "
-              "float scale, float weight_decay, Tensor(b!)? sent, Tensor(c!)? received) -> ()",
+              "float scale, float weight_decay, Tensor(b!)? sent, Tensor(c!)? received" OFFLOADED,
               TORCH_BOX(&row_norms)),
     define_op("renorm" SUM "Tensor(a!)[] tables, Tensor(b!) norms, int[] room, Tensor? received, "
-              "float power, float limit) -> ()",
+              "float power, float limit" OFFLOADED,
               TORCH_BOX(&renorm)),
     define_op("add_rows" SUM "Tensor(a!)[] targets, float scale) -> ()", TORCH_BOX(&add_rows)),
     define_op("update" SUM "Tensor(a!)[] tables, Tensor(b!)? norms, int[] room, Tensor? received, "
               "Tensor(c!)[] state, Tensor[] keys, Tensor(d!) noise, str rule, float[] options, "
-              "Tensor? lr_tensor, Tensor? skip) -> ()",
+              "Tensor? lr_tensor, Tensor? skip" OFFLOADED,
               TORCH_BOX(&update)),
     define_op("list_rows(Tensor host_shards, Tensor shards, int[] numbers, Tensor[] ids, "
               "Tensor[] rows, Tensor[] uses) -> Tensor",

@@ -1,7 +1,7 @@
 // One call of an op that sums gradients by row.
 #pragma once
 
-#include "bindings/blobs.h"
+#include "bindings/offload.h"
 
 namespace shardemb {
 
@@ -79,8 +79,18 @@ class ReduceCall : public Call {
     }
   }
 
-  void use_tables(const Tensors& tensors, bool written) {
+  // An offloaded table's own tensor is not read.
+  void use_tables(const Tensors& tensors, bool written, const MaybeTensors& listed = {}) {
+    const ShardInfo* const infos = shards.host.shards.in(shards.host.blob);
+    offloaded.read(*this, listed, call.shard_count, infos);
+    for (const OffloadedShard& shard : offloaded.shards()) {
+      require(shard.rows == infos[shard.shard].rows, "offloaded rows are missing");
+    }
     for_each_chosen(tensors.size(), [&](size_t at, ReduceTable& table, const TableInfo& info) {
+      if (const OffloadedShard* const first = offloaded.of_table(&table - tables.data())) {
+        table.values = first->arrays[0].host;
+        return;
+      }
       table.values = table_data(
           written ? output(tensors[at], "a table") : input(tensors[at], "a table"), info);
     });
@@ -112,7 +122,9 @@ class ReduceCall : public Call {
     const auto table_list = blob.add(tables);
     const auto key_list = blob.add(keys);
     const auto ordinal_list = blob.add(by_ordinal);
+    offloaded.add_to(blob);
     const char* const uploaded = upload(std::move(blob));
+    call.offloaded = offloaded.in(uploaded);
     call.gradients = gradient_list.in(uploaded);
     call.dropped = dropped_.empty() ? nullptr : dropped_list.in(uploaded);
     call.tables = table_list.in(uploaded);
@@ -127,6 +139,7 @@ class ReduceCall : public Call {
   std::vector<ReduceTable> tables;
   std::vector<const int64_t*> keys;
   std::vector<TouchedArrays> by_ordinal;
+  OffloadedList offloaded;
 
  private:
   Ints chosen_;

@@ -68,6 +68,9 @@ struct Bags {
 
 // A rectangle of a table, dense and row-major.
 struct Shard {
+  // As `first_row`, in the lookups of a GPU: each id is its row's address, or at most 0 for none.
+  static constexpr int64_t kByAddress = -1;
+
   void* values;
   int64_t first_row;
   uint32_t rows;
@@ -77,6 +80,13 @@ struct Shard {
   SHARDEMB_INLINE uint32_t row_of(int64_t id, int64_t padding) const {
     const uint64_t row = static_cast<uint64_t>(id) - static_cast<uint64_t>(first_row);
     return row < rows && id != padding ? static_cast<uint32_t>(row) : rows;
+  }
+
+  // The same row's address, or null. Rows are `stride` bytes apart.
+  SHARDEMB_INLINE char* address_of(int64_t id, int64_t padding, int64_t stride) const {
+    if (first_row == kByAddress) return reinterpret_cast<char*>(larger<int64_t>(id, 0));
+    const uint32_t row = row_of(id, padding);
+    return row < rows ? static_cast<char*>(values) + row * stride : nullptr;
   }
 
   SHARDEMB_INLINE uint32_t row_at(const Bags& bags, int32_t position) const {

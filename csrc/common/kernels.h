@@ -46,6 +46,7 @@ struct Kernels {
   void (*check_peers)(Context&, const Route&, const PeerCheck&);
   void (*count_entries)(Context&, const Requests&, const Incoming&, int64_t* by_shard);
   void (*serve)(Context&, const Requests&, const Incoming&, const ServeArguments&);
+  void (*fetch_ahead)(Context&, const Requests&, const Incoming&, const Tables&);
   void (*assemble)(Context&, const Requests&, const Output*, int64_t output_bytes,
                    const Exchange& rows);
 

@@ -99,7 +99,6 @@ struct KeyedShard {
 
 struct KeyedShards {
   const KeyedShard* by_table;  // null if no table is keyed
-  int32_t most_keys;           // that all jobs have together
   bool initial;                // a key that is not stored reads as its initial row, not as zeros
 };
 

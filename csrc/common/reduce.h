@@ -4,7 +4,7 @@
 // touched rows of its shard, by rising row.
 #pragma once
 
-#include "common/jobs.h"
+#include "common/offload.h"
 
 namespace shardemb {
 
@@ -146,9 +146,14 @@ struct Reduction {
   const double* factors;  // for each table, or null: what clipping and unscaling multiplied by
   const int64_t* skip;    // if present and not zero, the call changes nothing
   bool into_sums;         // `tables` are not the tables, but buffers of the type of `norms`
+  Offloaded offloaded;
   ReduceOptions options;
 
   bool is_empty() const { return shard_count == 0 || most_entries == 0; }
+
+  bool reads_offloaded_rows() const {
+    return offloaded.count && (options.epilogue >= Epilogue::Store || options.weight_decay != 0);
+  }
 
   // Null for a job without entries.
   SHARDEMB_INLINE const GradientJob* job(int32_t gradient, int32_t number) const {

@@ -23,6 +23,10 @@ struct Runtime {
 
   // Tells the graph capture that a stream is in from all others. 0 if it is in none.
   uint64_t (*capture_id)(void* stream);
+
+  // Lets a GPU reach some host memory at its own address, or throws. `unpin` waits for that GPU.
+  void (*pin)(int device, void* memory, size_t size);
+  void (*unpin)(int device, void* memory, size_t size);
 };
 
 }  // namespace shardemb

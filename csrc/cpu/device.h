@@ -70,6 +70,7 @@ struct Cpu {
   void run_step(const Staging&) const;
   void dedup(const Staging&) const;  // a part of staging
   void run_step(const Jobs<CopyJob>&) const;
+  void run_step(const Fetch&) const;
   void run_step(const Lookups&) const;
   void run_step(const WeightGradients&) const;
   void run_step(const Reduction&) const;

@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "cpu/device.h"
+#include "cpu/fetch.h"
 #include "cpu/sort.h"
 #include "cpu/vec.h"
 
@@ -133,6 +134,12 @@ void Cpu::run_step(const Reduction& call) const {
     }
     if (call.out_counts) call.out_counts[number] = count_rows(own.sorted);
     if (!call.reduces(number)) return;
+    const int32_t place = call.reads_offloaded_rows() ? call.offloaded.place_of(number) : -1;
+    if (place >= 0) {
+      const OffloadedShard& shard = call.offloaded.all[place];
+      ask_for_rows(shard, shard.array_count, own.sorted.size,
+                   [&](int64_t i) { return row_in(own.sorted.keys[i]); });
+    }
     reduce_sorted(call.resolve(number, own.first_entry), own.sorted, call.options, threads);
   };
   const auto bytes = [&](int32_t number) {

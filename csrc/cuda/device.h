@@ -1,6 +1,7 @@
 // The GPU as the engine's phases see it.
 #pragma once
 
+#include "cuda/cache.h"
 #include "cuda/copy.h"
 #include "cuda/lookup.h"
 #include "cuda/reduce.h"

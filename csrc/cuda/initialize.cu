@@ -17,7 +17,9 @@ SHARDEMB_DEVICE void initialize_row(const InitializeJob& job, DType type, const 
       const auto column = static_cast<uint32_t>(job.first_column + slice.column(k) + i);
       values[k][i] = static_cast<S>(job.std) * static_cast<S>(normal(key, column));
     });
-    with_row<S>(job.shard, type, row, [&](auto* to) { slice.store(to, values); });
+    char* const values_row =
+        static_cast<char*>(job.shard.values) + int64_t{row} * job.shard.width * size_of(type);
+    with_row<S>(values_row, type, [&](auto* to) { slice.store(to, values); });
   }
 }
 

@@ -1,5 +1,5 @@
 // Launching kernels, and memory for them. Nothing here waits for the device or reads host memory
-// after it returns, so every op can be captured in a CUDA graph.
+// after it returns, so an op can be captured in a CUDA graph unless it needs disk.h.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -11,7 +11,7 @@ namespace {
 
 // Adds to each of kBags sums the next kRows rows of its bag, whose ids start at `next`.
 template <class T, int N, int kBags, int kRows>
-SHARDEMB_DEVICE void add_rows(const LookupJob& job, const T* column,
+SHARDEMB_DEVICE void add_rows(const LookupJob& job, int32_t column,
                               const Array<uint32_t, kBags>& next, const Array<uint32_t, kBags>& end,
                               Array<Array<Sum<T>, N>, kBags>& sums) {
   using S = Sum<T>;
@@ -30,14 +30,14 @@ SHARDEMB_DEVICE void add_rows(const LookupJob& job, const T* column,
   }
 
   const Shard shard = job.shard;
-  const int64_t padding = job.bags.padding, stride = job.stride;
+  const int64_t padding = job.bags.padding, stride = job.stride * sizeof(T);
   Array<Pack<T, N>, kLoads> packs{};
   Array<S, kLoads> weights;
 #pragma unroll
   for (int k = 0; k < kLoads; ++k) {
-    const uint32_t row = shard.row_of(ids[k], padding);
-    const bool counts = in_bag(k) && row < shard.rows;
-    if (counts) packs[k] = Pack<T, N>::load(column + row * stride);
+    const char* const row = shard.address_of(ids[k], padding, stride);
+    const bool counts = in_bag(k) && row;
+    if (counts) packs[k] = Pack<T, N>::load(reinterpret_cast<const T*>(row) + column);
     weights[k] = counts ? 1 : 0;
   }
   if (job.bags.weights) {
@@ -100,8 +100,7 @@ SHARDEMB_DEVICE void look_up_bags(const PlannedLookup& job, uint64_t thread) {
   Array<Array<S, N>, kBags> sums{};
 #pragma unroll 1
   for (; longest > 0; longest -= kRows) {
-    add_rows<T, N, kBags, kRows>(job, static_cast<const T*>(job.shard.values) + column, next, end,
-                                 sums);
+    add_rows<T, N, kBags, kRows>(job, column, next, end, sums);
 #pragma unroll
     for (int b = 0; b < kBags; ++b) next[b] += kRows;
   }

@@ -75,6 +75,9 @@ struct ReduceRuns : OwnLaunch {
   RunLimits most;
   Entries entries;
   ReduceOptions options;
+  // If it reads offloaded rows: room for each run's addresses, and the call, on the host.
+  RowAddresses* addresses;
+  const Reduction* call;
 };
 
 void launch_alone(Context& context, const ReduceRuns& step);
@@ -82,7 +85,8 @@ void launch_alone(Context& context, const ReduceRuns& step);
 // plan(number) gives each of `count` jobs, but for its partials.
 template <class Plan>
 auto plan_and_reduce(Context& context, int32_t count, const Plan& plan, const RunLimits& most,
-                     const Entries& entries, const ReduceOptions& options) {
+                     const Entries& entries, const ReduceOptions& options,
+                     RowAddresses* addresses = nullptr, const Reduction* call = nullptr) {
   const int64_t row_bytes = int64_t{most.width} * (most.types.has(DType::F64) ? 8 : 4);
   // Each level has a 32nd of the rows of the one below, so all have fewer than a 31st of the
   // entries.
@@ -94,7 +98,8 @@ auto plan_and_reduce(Context& context, int32_t count, const Plan& plan, const Ru
   const PlannedRuns to{allocate<PlannedShard>(context, count), allocate<int64_t>(context, bounds),
                        count};
   const RunPlanner<Plan> planner{plan, to, allocate<char>(context, partial_bytes)};
-  return in_order(scan<Needs>(count, planner), ReduceRuns{{count}, to, most, entries, options});
+  return in_order(scan<Needs>(count, planner),
+                  ReduceRuns{{count}, to, most, entries, options, addresses, call});
 }
 
 }  // namespace shardemb::gpu

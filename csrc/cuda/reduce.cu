@@ -4,6 +4,7 @@
 // and applies the epilogue. A row has one writer, so nothing is atomic.
 #include "common/random.h"
 #include "common/rules.h"
+#include "cuda/cache.h"
 #include "cuda/plan_runs.h"
 
 namespace shardemb::gpu {
@@ -22,26 +23,37 @@ struct TouchedRow {
 
   SHARDEMB_DEVICE bool updates() const { return options.epilogue >= Epilogue::Add; }
 
-  SHARDEMB_DEVICE S* row_in(void* array, uint32_t index) const {
-    return static_cast<S*>(array) + int64_t{index} * job.shard.width;
+  // Worked out at each use, since registers for them would spill.
+  SHARDEMB_DEVICE char* address(int array, void* first_row, uint32_t row_bytes) const {
+    if (job.addresses) return job.addresses[ordinal].of[array];
+    return static_cast<char*>(first_row) + uint64_t{row} * row_bytes;
+  }
+  SHARDEMB_DEVICE char* values_row() const {
+    return address(0, job.shard.values, job.shard.width * size_of(type));
+  }
+  SHARDEMB_DEVICE S* first_state(int32_t width) const {
+    return reinterpret_cast<S*>(address(1, job.first_state, width * sizeof(S)));
+  }
+  SHARDEMB_DEVICE S* second_state() const {
+    return reinterpret_cast<S*>(address(2, job.second_state, job.shard.width * sizeof(S)));
   }
 
   // The row and its state come from DRAM while its run is summed.
   SHARDEMB_DEVICE void prefetch_row() const {
     const Slice<S, N> slice(group, job.shard.width, 0);
     const Epilogue epilogue = options.epilogue;
-    if (updates()) slice.prefetch(job.shard.values, row, size_of(type));
-    if (epilogue == Epilogue::RowwiseAdagrad) prefetch(static_cast<S*>(job.first_state) + row);
+    if (updates()) slice.prefetch(values_row(), size_of(type));
+    if (epilogue == Epilogue::RowwiseAdagrad) prefetch(first_state(1));
     if (epilogue == Epilogue::Adagrad || epilogue == Epilogue::Adam) {
-      slice.prefetch(job.first_state, row, sizeof(S));
+      slice.prefetch(first_state(job.shard.width), sizeof(S));
     }
-    if (epilogue == Epilogue::Adam) slice.prefetch(job.second_state, row, sizeof(S));
+    if (epilogue == Epilogue::Adam) slice.prefetch(second_state(), sizeof(S));
   }
 
   SHARDEMB_DEVICE S rowwise_rate(const Rule<S>& rule, S squares) const {
     S rate = 0;
     if (group.lane == 0) {
-      rate = rule.rowwise_rate(squares, job.table_width, static_cast<S*>(job.first_state)[row]);
+      rate = rule.rowwise_rate(squares, job.table_width, *first_state(1));
     }
     return group.from_first_lane(rate);
   }
@@ -60,19 +72,19 @@ struct TouchedRow {
       slice.each([&](int k, int i) { v[k][i] += g[k][i]; });
       if (job.first_state && group.lane == 0) static_cast<S*>(job.first_state)[row] = 1;
     } else if (options.epilogue == Epilogue::Adagrad) {
-      Values sum = slice.load(row_in(job.first_state, row));
+      Values sum = slice.load(first_state(job.shard.width));
       slice.each([&](int k, int i) {
         if (slice.has(k)) v[k][i] = rule.adagrad(v[k][i], g[k][i], sum[k][i]);
       });
-      slice.store(row_in(job.first_state, row), sum);
+      slice.store(first_state(job.shard.width), sum);
     } else {
-      Values mean = slice.load(row_in(job.first_state, row));
-      Values square = slice.load(row_in(job.second_state, row));
+      Values mean = slice.load(first_state(job.shard.width));
+      Values square = slice.load(second_state());
       slice.each([&](int k, int i) {
         if (slice.has(k)) v[k][i] = rule.adam(v[k][i], g[k][i], mean[k][i], square[k][i]);
       });
-      slice.store(row_in(job.first_state, row), mean);
-      slice.store(row_in(job.second_state, row), square);
+      slice.store(first_state(job.shard.width), mean);
+      slice.store(second_state(), square);
     }
   }
 
@@ -123,7 +135,7 @@ struct TouchedRow {
       Values& g = total.sum;
       Values values{};
       if (updates() || options.weight_decay != 0) {
-        with_row<S>(job.shard, type, row, [&](const auto* from) { values = slice.load(from); });
+        with_row<S>(values_row(), type, [&](const auto* from) { values = slice.load(from); });
       }
       const Rule<S> rule(options, job);  // made this late, it leaves its registers to the sum
       slice.each([&](int k, int i) { g[k][i] *= rule.scale; });
@@ -149,11 +161,11 @@ struct TouchedRow {
       }
 
       if (options.epilogue == Epilogue::Coalesce) {
-        slice.store(row_in(job.out_values, ordinal), g);
+        slice.store(static_cast<S*>(job.out_values) + int64_t{ordinal} * job.shard.width, g);
         continue;
       }
       update(rule, slice, g, rate, values);
-      with_row<S>(job.shard, type, row, [&](auto* to) { write(slice, values, to); });
+      with_row<S>(values_row(), type, [&](auto* to) { write(slice, values, to); });
     }
   }
 };
@@ -193,10 +205,14 @@ void launch_alone(Context& context, const ReduceRuns& step) {
     sum_chunks(context, planned.jobs(level), grid(most.entries >> kChunkLog2 * level), step.entries,
                most.types, level);
   }
+  const auto disk = step.addresses
+                        ? find_touched_rows(context, *step.call, step.entries, step.addresses)
+                        : nullptr;
   for_each_sum_type(most.types, [&](auto sum) {
     launch(context, reduce_kernel<decltype(sum)>, grid(most.runs), planned.jobs(0), step.options,
            step.entries);
   });
+  if (disk) disk->write_back();
 }
 
 }  // namespace shardemb::gpu

@@ -9,6 +9,7 @@ namespace shardemb::gpu {
 struct PlanShard {
   Reduction call;
   Entries entries;
+  const RowAddresses* addresses;
 
   SHARDEMB_DEVICE PlannedShard operator()(int32_t number) const {
     const ShardEntries& own = entries.shards[number];
@@ -32,6 +33,8 @@ struct PlanShard {
                 own.gradient_type(),
                 own.mixed(),
                 GroupShape::for_rows(job.shard.width, pack, aligned)};
+    if (addresses && call.offloaded.place_of(number) >= 0)
+      job.addresses = addresses + own.first_run;
     job.first_run = own.first_run;
     job.run_count = own.runs;
     job.first_key = static_cast<uint32_t>(call.shards[number].first_key);
@@ -54,10 +57,13 @@ inline auto loops_of(Context& context, const Reduction& call) {
   if (call.into_sums) (types = {}).add(call.norms.wide ? DType::F64 : DType::F32);
   const RunLimits most{call.most_entries, smaller<int64_t>(call.most_entries, call.total_rows),
                        call.widest, types};
+  RowAddresses* const addresses =
+      allocate<RowAddresses>(context, shards && call.reads_offloaded_rows() ? most.runs : 0);
   return in_order(sort_entries(context, call, entries),
                   each(call.out_counts ? shards : 0, CountRuns{entries.shards, call.out_counts}),
                   plan_and_reduce(context, call.options.epilogue == Epilogue::None ? 0 : shards,
-                                  PlanShard{call, entries}, most, entries, call.options));
+                                  PlanShard{call, entries, addresses}, most, entries, call.options,
+                                  addresses, &call));
 }
 
 }  // namespace shardemb::gpu

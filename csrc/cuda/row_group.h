@@ -144,11 +144,10 @@ struct Slice {
     }
   }
 
-  SHARDEMB_DEVICE void prefetch(const void* array, int64_t row, int element_size) const {
+  SHARDEMB_DEVICE void prefetch(const void* row, int element_size) const {
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
-      const int64_t element = row * width + column(k);
-      if (has(k)) gpu::prefetch(static_cast<const char*>(array) + element * element_size);
+      if (has(k)) gpu::prefetch(static_cast<const char*>(row) + column(k) * element_size);
     }
   }
 };
@@ -156,16 +155,15 @@ struct Slice {
 // Calls `body` with a pointer to a row of a shard whose values are summed in S. Kernels that branch
 // here are compiled for two types of sum, rather than for four types of table.
 template <class S, class Body>
-SHARDEMB_DEVICE void with_row(const Shard& shard, DType type, uint32_t row, Body body) {
-  const int64_t first = int64_t{row} * shard.width;
+SHARDEMB_DEVICE void with_row(void* row, DType type, Body body) {
   if constexpr (std::is_same_v<S, double>) {
-    body(static_cast<double*>(shard.values) + first);
+    body(static_cast<double*>(row));
   } else if (type == DType::F32) {
-    body(static_cast<float*>(shard.values) + first);
+    body(static_cast<float*>(row));
   } else if (type == DType::BF16) {
-    body(static_cast<BFloat16*>(shard.values) + first);
+    body(static_cast<BFloat16*>(row));
   } else {
-    body(static_cast<Half*>(shard.values) + first);
+    body(static_cast<Half*>(row));
   }
 }
 

@@ -99,6 +99,7 @@ SHARDEMB_INLINE uint8_t count_levels(uint32_t entries) {
 
 struct PlannedShard : ReduceShard {
   Runs runs;
+  const RowAddresses* addresses;  // by ordinal, if the shard is offloaded
   uint32_t first_run, run_count, first_key;
 };
 

@@ -1,5 +1,6 @@
-// Memory that grows without a copy. The driver maps the pieces that there are to a longer range of
-// addresses, and a new piece after them.
+// Memory that torch doesn't offer. One kind grows without a copy: the driver maps the pieces that
+// there are to a longer range of addresses, and a new piece after them. The other is pinned host
+// memory of any size, which torch would round up to a power of two.
 #include "common/runtime.h"
 
 #include <cuda.h>
@@ -107,10 +108,42 @@ uint64_t capture_id(void* stream) {
   return status == cudaStreamCaptureStatusActive ? id + 1 : 0;
 }
 
+// Drivers refuse very long ranges, and hold a lock while they pin one. No copy may span two chunks,
+// so only kernels use these addresses.
+constexpr size_t kPinnedAtOnce = size_t{1} << 30;
+
+void unpin(int device, void* memory, size_t size) {
+  int current = device;
+  cudaGetDevice(&current);
+  cudaSetDevice(device);
+  cudaDeviceSynchronize();
+  for (size_t at = 0; at < size; at += kPinnedAtOnce) {
+    cudaHostUnregister(static_cast<char*>(memory) + at);
+  }
+  cudaSetDevice(current);
+  cudaGetLastError();  // at exit, CUDA may have gone first
+}
+
+void pin(int device, void* memory, size_t size) {
+  check(cudaSetDevice(device));
+  for (size_t at = 0; at < size; at += kPinnedAtOnce) {
+    void *const chunk = static_cast<char*>(memory) + at, *reached = nullptr;
+    const cudaError_t error = cudaHostRegister(chunk, smaller(kPinnedAtOnce, size - at),
+                                               cudaHostRegisterPortable | cudaHostRegisterMapped);
+    if (error == cudaSuccess) cudaHostGetDevicePointer(&reached, chunk, 0);
+    if (reached == chunk) continue;
+    const std::string reason = error == cudaSuccess ? "this GPU gives host memory other addresses"
+                                                    : cudaGetErrorString(error);
+    unpin(device, memory, at + (error == cudaSuccess));
+    throw std::runtime_error(reason);
+  }
+}
+
 }  // namespace
 }  // namespace shardemb::gpu
 
 const shardemb::Runtime* shardemb_cuda_runtime() {
-  static const shardemb::Runtime runtime{shardemb::gpu::map, shardemb::gpu::capture_id};
+  using namespace shardemb::gpu;
+  static const shardemb::Runtime runtime{map, capture_id, pin, unpin};
   return &runtime;
 }

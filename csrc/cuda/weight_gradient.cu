@@ -10,9 +10,10 @@ template <class S, int N>
 SHARDEMB_DEVICE S dot_of_id(const PlannedDots& job, const Group& group) {
   const DType type = job.type;
   const auto position = static_cast<int32_t>(group.index);
-  const uint32_t row = job.shard.row_of(job.bags.ids[position], job.bags.padding);
-  if (row == job.shard.rows) return 0;
-  Slice<S, N>(group, job.shard.width, 0).prefetch(job.shard.values, row, size_of(type));
+  const int64_t row_bytes = job.shard.width * size_of(type);
+  char* const row = job.shard.address_of(job.bags.ids[position], job.bags.padding, row_bytes);
+  if (!row) return 0;
+  Slice<S, N>(group, job.shard.width, 0).prefetch(row, size_of(type));
   const Bag bag = find_bag(job.bags, position);
   if (!bag.holds(position)) return 0;
 
@@ -24,7 +25,7 @@ SHARDEMB_DEVICE S dot_of_id(const PlannedDots& job, const Group& group) {
       const auto* rows = static_cast<const decltype(element)*>(job.gradient.data);
       gradient = slice.load(rows + bag.index * job.gradient.stride);
     });
-    with_row<S>(job.shard, type, row, [&](const auto* from) { values = slice.load(from); });
+    with_row<S>(row, type, [&](const auto* from) { values = slice.load(from); });
     slice.each([&](int k, int i) { dot += values[k][i] * gradient[k][i]; });
   }
   return group.fold(dot, [](S a, S b) { return a + b; });

@@ -93,9 +93,8 @@ SHARDEMB_INLINE void sum_with_initial_rows(const LookupJob& job, const KeyList& 
   S sums[N] = {};
   for (int32_t i = begin; i < end; ++i) {
     const S weight = bags.weights ? static_cast<S>(bags.weights[i]) : 1;
-    const uint32_t row = job.shard.row_at(bags, i);
-    if (row < job.shard.rows) {
-      const T* const values = static_cast<const T*>(job.shard.values) + row * job.stride + column;
+    if (const char* const row = job.shard.address_of(bags.ids[i], -1, job.stride * sizeof(T))) {
+      const T* const values = reinterpret_cast<const T*>(row) + column;
       for (int k = 0; k < N; ++k) sums[k] += k < count ? weight * convert<S>(values[k]) : 0;
       continue;
     }

@@ -165,6 +165,13 @@ struct Owner {
   }
 };
 
+template <class Device>
+Fetch fetch_for(const Device& device, const Tables& tables, int32_t jobs, bool ahead) {
+  const int32_t count = tables.offloaded.count ? jobs : 0;
+  return {tables.offloaded, device.template allocate<FetchJob>(count), count, tables.most_ids,
+          ahead};
+}
+
 // Sets `skip` if any rank's message tells of a fault, or belongs to another call.
 template <class Device>
 void check_peers(Context& context, const Route& route, const PeerCheck& call) {
@@ -209,6 +216,7 @@ void serve(Context& context, const Requests& batch, const Incoming& incoming,
   const int32_t count = owner.jobs();
   LookupJob* const jobs = device.template allocate<LookupJob>(count);
   KeyList* const lists = device.template allocate<KeyList>(batch.route.keyed ? count : 0);
+  const Fetch fetch = fetch_for(device, call.tables, count, false);
   const auto list = each(
       count + (call.rows.received ? batch.route.ranks : 0), SHARDEMB_LAMBDA(int64_t index) {
         const Route& route = owner.batch.route;
@@ -221,6 +229,7 @@ void serve(Context& context, const Requests& batch, const Incoming& incoming,
         }
         LookupJob& job = jobs[index] = LookupJob{};
         if (lists) lists[index] = KeyList{};
+        fetch.clear(index);
         Request request = owner.request(index);
         BagRows out{};
         if (index < route.strips.size) {
@@ -240,15 +249,44 @@ void serve(Context& context, const Requests& batch, const Incoming& incoming,
         const Shard shard = owner.shard(request.shard, call.tables);
         job = {shard, shard.width, route.shard(request.shard).type, request.bags, out};
         if (lists) lists[index] = owner.keys_of(request);
+        fetch.note(index, job, request.shard);
         if (call.skip && *call.skip) return;
         add_atomically(call.ids_served + request.shard,
                        request.segment ? request.segment->uses : request.bags.id_count);
       });
   const KeyedShards& keyed = call.tables.keyed;
-  const Slots slots = allocate_slots(device, lists, count, keyed.most_keys, call.slots);
-  device.run(sums, list, find_keys(jobs, slots, keyed.by_table),
+  const Slots slots = allocate_slots(device, lists, count, call.tables.most_ids, call.slots);
+  device.run(sums, list, find_keys(jobs, slots, keyed.by_table), fetch,
              Lookups{{jobs, count, call.output_bytes + call.rows.sent.size}, batch.route.types});
   if (lists && keyed.initial) add_initial_rows(device, jobs, slots, keyed.by_table);
+}
+
+// For a prefetched batch: the offloaded rows that `serve` will need.
+template <class Device>
+void fetch_ahead(Context& context, const Requests& batch, const Incoming& incoming,
+                 const Tables& tables) {
+  const Device device{context};
+  const auto sums = sum_headers(device, batch.route, incoming.headers);
+  const Owner owner{batch, incoming, sums.body.before};
+  const int32_t count = owner.jobs();
+  LookupJob* const jobs = device.template allocate<LookupJob>(count);
+  KeyList* const lists = device.template allocate<KeyList>(batch.route.keyed ? count : 0);
+  const Fetch fetch = fetch_for(device, tables, count, true);
+  const auto list = each(
+      count, SHARDEMB_LAMBDA(int64_t index) {
+        LookupJob& job = jobs[index] = LookupJob{};
+        if (lists) lists[index] = KeyList{};
+        fetch.clear(index);
+        const Request request = owner.request(index);
+        if (!request || (request.segment && !request.answered)) return;
+        if (fetch.shards.place_of(request.shard) < 0) return;
+        job.shard = owner.shard(request.shard, tables);
+        job.bags = request.bags;
+        if (lists) lists[index] = owner.keys_of(request);
+        fetch.note(index, job, request.shard);
+      });
+  const Slots slots = allocate_slots(device, lists, count, tables.most_ids, nullptr);
+  device.run(sums, list, find_keys(jobs, slots, tables.keyed.by_table), fetch);
 }
 
 // Marks each feature that reached the loss of any rank.
@@ -294,11 +332,13 @@ void serve_dots(Context& context, const Requests& batch, const Incoming& incomin
   const Owner owner{batch, incoming, sums.body.before};
   auto* const jobs = device.template allocate<WeightGradientJob>(owner.jobs());
   KeyList* const lists = device.template allocate<KeyList>(batch.route.keyed ? owner.jobs() : 0);
+  const Fetch fetch = fetch_for(device, tables, owner.jobs(), false);
   const auto list = each(
       owner.jobs(), SHARDEMB_LAMBDA(int64_t index) {
         const Route& route = owner.batch.route;
         WeightGradientJob& job = jobs[index] = WeightGradientJob{};
         if (lists) lists[index] = KeyList{};
+        fetch.clear(index);
         const Request request = owner.request(index);
         if (!request || !request.bags.weights || route.rule(request.feature).mean) return;
         Reals to = out.from(owner.batch.staged.features[request.feature].origin);
@@ -315,11 +355,12 @@ void serve_dots(Context& context, const Requests& batch, const Incoming& incomin
         job = {owner.shard(request.shard, tables), route.shard(request.shard).type, request.bags,
                gradient, to};
         if (lists) lists[index] = owner.keys_of(request);
+        fetch.note(index, job, request.shard);
       });
   const KeyedShards& keyed = tables.keyed;
-  const Slots slots = allocate_slots(device, lists, owner.jobs(), keyed.most_keys, nullptr);
+  const Slots slots = allocate_slots(device, lists, owner.jobs(), tables.most_ids, nullptr);
   const int64_t bytes = dots.sent.size + dots.received.size + batch.shape.most_ids * int64_t{4};
-  device.run(sums, list, find_keys(jobs, slots, keyed.by_table),
+  device.run(sums, list, find_keys(jobs, slots, keyed.by_table), fetch,
              WeightGradients{{jobs, owner.jobs(), 16 * bytes}, batch.route.types});
   if (lists && keyed.initial) add_initial_dots(device, jobs, slots, keyed.by_table);
 }

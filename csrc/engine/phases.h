@@ -74,6 +74,8 @@ struct StageArguments {
 struct Tables {
   void* const* values;
   KeyedShards keyed;
+  Offloaded offloaded;
+  int32_t most_ids;  // that all jobs have together
 };
 
 struct ServeArguments {

@@ -27,6 +27,7 @@ from shardemb.checkpoint.progress import Advance, silent
 from shardemb.runtime import dcp_index, memory
 from shardemb.runtime.dcp_index import Entry, Item
 from shardemb.runtime.errors import is_out_of_memory
+from shardemb.runtime.offloaded import is_offloaded
 from shardemb.table.blocks import Block, Spread
 
 # Version 2 adds keyed tables. In version 3, a tensor's checksums are XXH3 and not SHA-256.
@@ -54,9 +55,9 @@ class _Needed(NamedTuple):
 def write(
     path: Path, subfolder: str, entries: Entries, rank: int, advance: Advance = silent
 ) -> Written:
-    """Write and sync this rank's file. Rank 0 writes the entries that are bytes."""
+    """Add to this rank's file, and sync it. Rank 0 writes the entries that are bytes."""
     name, written = folder.data_file(subfolder, rank), []
-    with (path / name).open("wb") as file:
+    with (path / name).open("ab") as file:
         for key, entry in entries.items():
             for offsets, value in _items(entry, rank):
                 start, digest = file.tell(), _write_item(file, value)
@@ -77,15 +78,27 @@ def written_bytes(entries: Entries) -> int:
     return sum(block.values.nbytes for s in spreads for block in s.blocks if block.written)
 
 
+def offloaded_part(entries: Entries) -> Entries:
+    """Those that are too large for a `snapshot`."""
+    return {
+        key: entry
+        for key, entry in entries.items()
+        if isinstance(entry, Spread) and any(is_offloaded(block.values) for block in entry.blocks)
+    }
+
+
 def snapshot(entries: Entries) -> Entries:
-    """With copies in host memory of what this rank writes."""
+    """With copies in host memory of what this rank writes, but for its `offloaded_part`."""
+
+    def is_copied(block: Block) -> bool:
+        return block.written and not is_offloaded(block.values)
 
     def copied(block: Block) -> Block:
         values = memory.zeros(block.values.shape, block.values.dtype, torch.device("cpu"))
         return block._replace(values=values.copy_(block.values.detach()))
 
     return {
-        key: entry._replace(blocks=[copied(block) for block in entry.blocks if block.written])
+        key: entry._replace(blocks=list(map(copied, filter(is_copied, entry.blocks))))
         if isinstance(entry, Spread)
         else entry
         for key, entry in entries.items()
@@ -136,6 +149,7 @@ class Reader:
             for target, in_chunk in shares:
                 target.copy_(chunk[in_chunk])
                 advance(target.nbytes)
+            del chunk  # before the next is read
 
     def bytes_for(self, tensors: Mapping[str, Spread]) -> int:
         """How much of the blocks `read` will fill."""
@@ -241,7 +255,8 @@ def _items(
 
 def _alone(band: torch.Tensor) -> torch.Tensor:
     """On the CPU, and with a storage of its own size, since torch saves all of a view's."""
-    if not (band.is_cpu and band.is_contiguous()) or band.is_conj() or band.is_neg():
+    is_plain = band.is_cpu and band.is_contiguous() and not is_offloaded(band)
+    if not is_plain or band.is_conj() or band.is_neg():
         return band.to("cpu", copy=True)
     start = band.storage_offset() * band.itemsize
     part = band.untyped_storage()[start : start + band.nbytes]

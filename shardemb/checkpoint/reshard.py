@@ -14,15 +14,18 @@ from torch.optim import Optimizer
 from shardemb.checkpoint import optimizers as states
 from shardemb.checkpoint.names import distinct_tables, finish_lookups, group_of, named_tables
 from shardemb.gradient.compact import CompactGradient
-from shardemb.layout.grid import Grid
 from shardemb.layout.plan import positive_integer
-from shardemb.layout.sharding import Sharding, resolve
+from shardemb.layout.sharding import Sharding, resolve, with_offload
+from shardemb.layout.table import offload_of
 from shardemb.nn.convert import with_aliases
 from shardemb.nn.module import has_static_shapes, sharded_modules
 from shardemb.runtime.signals import signals_deferred
 from shardemb.table.sharded_table import ShardedTable
 from shardemb.table.storage import Commit
 from shardemb.tensor.move import Move
+from shardemb.tensor.place import Place
+
+_MOST_BYTES_IF_OFFLOADED = 32 << 20  # the bus or the disk sets the pace, so more would gain nothing
 
 
 def reshard(
@@ -41,8 +44,8 @@ def reshard(
     `max_bytes`.
 
     Every rank raises the same error, and nothing has then changed: ValueError for a bad layout,
-    RuntimeError if a table has a gradient, and MemoryError if the new shards don't fit beside the
-    old. Ctrl-C takes effect when the call has ended.
+    RuntimeError if a table has a gradient, and MemoryError, or on a disk OSError, if the new shards
+    don't fit beside the old. Ctrl-C takes effect when the call has ended.
 
         shardemb.reshard(model, {"item": "row", "user*": "table"}, [optimizer])
     """
@@ -51,7 +54,9 @@ def reshard(
     group.enter("reshard")
     with signals_deferred(), torch.inference_mode(False), torch.no_grad():
         group.together(lambda: change.inspect(sharding, optimizers, max_bytes), change.facts)
-        if change.grids:
+        if change.places:
+            if any(place.offload for place in change.places.values()):
+                max_bytes = min(max_bytes, _MOST_BYTES_IF_OFFLOADED)
             finish_lookups(model)
             group.together(change.allocate)
             change.move.run(max_bytes)
@@ -86,12 +91,14 @@ class _Change:
         for table, name in names.items():
             _check_idle(table, name)
         given = states.listed(optimizers)
-        self.grids: dict[ShardedTable, Grid] = {
-            table: grids[name]
-            for table, name in names.items()
-            if grids[name] != table.grid or any(_lags(optimizer, table) for optimizer in given)
-        }
-        self.holders = _holders(self.grids, given)
+        self.places: dict[ShardedTable, Place] = {}
+        for table, spec in specs.items():
+            offload = table.offload or offload_of(with_offload(spec, sharding))
+            is_new = (grids[spec.name], offload) != (table.grid, table.offload)
+            if is_new or any(_lags(optimizer, table) for optimizer in given):
+                self.places[table] = table.place.replace(grid=grids[spec.name], offload=offload)
+            self.facts[f"whether {spec.name!r} is offloaded"] = offload is not None
+        self.holders = _holders(self.places, given)
         self.facts["max_bytes"] = max_bytes
         self.facts |= {f"the new layout of table {name!r}": grid for name, grid in grids.items()}
         self.fields: dict[ShardedTable, list[states.Fields]] = {}
@@ -103,9 +110,9 @@ class _Change:
 
     def allocate(self) -> None:
         """Make the new tensors, and plan the move that fills them."""
-        self.move = Move(self.group, *(table.local.device for table in self.grids))
+        self.move = Move(self.group, *(table.local.device for table in self.places))
         self.plans = {}
-        for table, grid in self.grids.items():
+        for table, place in self.places.items():
             state = [
                 states.dense_state(optimizer, table.parameter, name)
                 for (optimizer, _), fields in zip(
@@ -113,7 +120,7 @@ class _Change:
                 )
                 for name in states.in_shards(fields)
             ]
-            self.plans[table] = table.plan_reshard(self.move, grid, state)
+            self.plans[table] = table.plan_reshard(self.move, place, state)
 
     def make_states(self, moved: Mapping[ShardedTable, tuple[list[Any], Commit]]) -> list[Any]:
         new_states = []
@@ -126,7 +133,7 @@ class _Change:
         return new_states
 
     def adopt(self, commits: list[Commit], new_states: list[Any]) -> None:
-        for table, commit in zip(self.grids, commits, strict=True):
+        for table, commit in zip(self.places, commits, strict=True):
             table.parameter.grad = None
             commit()
         for optimizer, parameter, state in new_states:

@@ -65,6 +65,8 @@ def async_save(
 ) -> Future[None]:
     """Collective. As `save`, but it returns once each rank has a copy of its part in host memory.
 
+    Offloaded tables are not copied, but written before it returns.
+
     `path`, `optimizers` and `extra` are those of `save`. The future's `result()` is local: it
     waits, and raises what `save` would have. An error that no rank has seen is raised by the next
     save or load, or at exit. Those all wait for this save.
@@ -84,7 +86,8 @@ def async_save(
         job = Writing(
             saving.path, saving.entries, saving.aliases, group.rank, saving.locks.pop_all()
         )
-        return background.start(partial(job.run_alone, subfolder, saving.reports, group.size))
+        given = subfolder, saving.early, saving.reports, group.size
+        return background.start(partial(job.run_alone, *given))
 
 
 class _Summary(NamedTuple):
@@ -179,6 +182,7 @@ class _Saving(Writing):
             self.commit(subfolder, by_rank)
 
     def take_snapshot(self, subfolder: str) -> None:
-        self.entries = chunks.snapshot(self.entries)
+        large, self.entries = chunks.offloaded_part(self.entries), chunks.snapshot(self.entries)
         with naming(self.path):
+            self.early = chunks.write(self.path, subfolder, large, self.rank) if large else []
             self.reports = Reports(self.path / subfolder, self.rank)

@@ -39,11 +39,11 @@ class Writing:
                 index = chunks.index_of(self.path, self.entries, self.aliases, written)
                 folder.commit(self.path, subfolder, index)
 
-    def run_alone(self, subfolder: str, reports: Reports, size: int) -> None:
-        """In the background, where no collective may be made."""
+    def run_alone(self, subfolder: str, early: chunks.Written, reports: Reports, size: int) -> None:
+        """In the background, where no collective may be made. `early` is in the file already."""
         with self.locks, reports.alive():
             try:
-                written = self._write_or_give_way(subfolder)
+                written = early + self._write_or_give_way(subfolder)
                 if self.rank == 0:
                     theirs = [_from_json(reports.hear(rank)) for rank in range(1, size)]
                     self.commit(subfolder, [written, *theirs])

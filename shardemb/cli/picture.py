@@ -19,7 +19,7 @@ from shardemb.layout.units import counted
 _TABLES_ACROSS = 8
 _MOST_TABLES = 48
 _COLOURS = [to_hex(colormaps["Set3"](i)) for i in range(12) if i != 8]  # 8 is the replicas' grey
-_INK = "#333333"
+_INK, _HOST = "#333333", "#d9822b"
 
 
 def draw(plan: Plan, path: Path, memory: int | None = None) -> list[str]:
@@ -30,9 +30,10 @@ def draw(plan: Plan, path: Path, memory: int | None = None) -> list[str]:
     lines = max(1, -(-len(names) // _TABLES_ACROSS))
     # A `$` in a name must not start a formula. The fixed salt gives an SVG the same ids every time.
     with rc_context({"text.parse_math": False, "svg.hashsalt": "shardemb", "font.size": 9}):
-        figure = Figure(figsize=(14, 4.6 + 1.9 * lines), dpi=110, layout="constrained")
+        charts = 6 if plan.offloaded else 4
+        figure = Figure(figsize=(14, charts + 0.6 + 1.9 * lines), dpi=110, layout="constrained")
         figure.suptitle("     ".join(summary(plan)), fontsize=12)
-        halves = figure.add_gridspec(2, 1, height_ratios=[4, 0.4 + 1.9 * lines])
+        halves = figure.add_gridspec(2, 1, height_ratios=[charts, 0.4 + 1.9 * lines])
         top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
         _draw_ranks(top, plan, memory)
         which = "Each table" if len(names) == len(plan) else f"The {len(names)} largest tables"
@@ -41,12 +42,14 @@ def draw(plan: Plan, path: Path, memory: int | None = None) -> list[str]:
             axes = bottom.add_subplot(lines, _TABLES_ACROSS, index + 1)
             label = name if len(name) <= 22 else f"{name[:9]}...{name[-10:]}"
             size = "{:,} x {}".format(*whole(plan[name]).shape)
-            font = _font_for(label + size) if label.isprintable() else None
+            if plan.offloaded:
+                size += "\non the host" if name in plan.offloaded else "\non the device"
+            font = _font_for(label + size.replace("\n", "")) if label.isprintable() else None
             if font is None:
                 label = ascii(label)
                 notes.append(f"no installed font has {name!r}, so it is drawn as {label}")
             axes.set_title(f"{label}\n{size}", fontproperties=font or FontProperties(), size=9)
-            _draw_table(axes, plan[name], plan.world_size)
+            _draw_table(axes, plan[name], plan.world_size, name in plan.offloaded)
         figure.savefig(path)
     return notes
 
@@ -63,17 +66,19 @@ def _font_for(text: str) -> FontProperties | None:
 
 
 def _draw_ranks(figure: SubFigure, plan: Plan, limit: int | None) -> None:
-    memory, cost = zip(*estimates_of(plan), strict=True)
-    upper, lower = figure.subplots(2, 1, sharex=True)
-    for axes, values, label, unit, line, meaning in (
-        (upper, cost, "modelled cost per step", "s", sum(cost) / len(cost), "mean"),
-        (lower, memory, "memory", "B", limit, "limit"),
-    ):
+    memory, cost, on_host = zip(*estimates_of(plan), strict=True)
+    charts = [
+        (cost, "modelled cost per step", "s", sum(cost) / len(cost), "mean", "#5b8db8"),
+        (memory, "memory", "B", limit, "limit", "#5b8db8"),
+        (on_host, "host memory", "B", None, "", _HOST),
+    ][: 3 if plan.offloaded else 2]
+    *_, lower = every = figure.subplots(len(charts), 1, sharex=True)
+    for axes, (values, label, unit, line, meaning, colour) in zip(every, charts, strict=True):
         if plan.world_size <= 128:
-            axes.bar(range(plan.world_size), values, color="#5b8db8")
+            axes.bar(range(plan.world_size), values, color=colour)
         else:  # bars thinner than a pixel would be drawn unevenly
             edges = [rank - 0.5 for rank in range(plan.world_size + 1)]
-            axes.stairs(values, edges, fill=True, color="#5b8db8")
+            axes.stairs(values, edges, fill=True, color=colour)
         if line:
             axes.axhline(line, color=_INK, linestyle="--", linewidth=1)
             axes.text(1.005, line, meaning, va="center", transform=axes.get_yaxis_transform())
@@ -84,9 +89,12 @@ def _draw_ranks(figure: SubFigure, plan: Plan, limit: int | None) -> None:
     lower.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8], min_n_ticks=1))
 
 
-def _draw_table(axes: Axes, grid: Grid, world_size: int) -> None:
+def _draw_table(axes: Axes, grid: Grid, world_size: int, is_offloaded: bool) -> None:
     rows, dim = whole(grid).shape
     axes.set(xticks=[], yticks=[], xlim=(0, 1), ylim=(1, 0))
+    if is_offloaded:
+        for side in axes.spines.values():
+            side.set(color=_HOST, linewidth=3, zorder=5)
     if is_replicated(grid) or not rows * dim:
         axes.set_facecolor("#e6e6e6")
         axes.text(0.5, 0.5, "replicated" if rows * dim else "empty", ha="center", va="center")

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", default="utf-8", help="of that file (default: %(default)s)")
     add("--ranks", type=int, required=True, metavar="N", help="the world size")
     add("--memory", metavar="SIZE", help="for the tables on each rank, such as 80GB or 16GiB")
+    add("--host-memory", metavar="SIZE", help="per rank, for the tables that don't fit in --memory")
     add("--batch-size", type=int, default=1024, metavar="N", help="per rank (default: %(default)s)")
     add("--ranks-per-node", type=int, metavar="N", help="ranks that share fast links (default: 8)")
     add(
@@ -71,6 +72,7 @@ def _plan(arguments: argparse.Namespace) -> str:
         arguments.ranks,
         batch_size=arguments.batch_size,
         memory=memory,
+        host_memory=arguments.host_memory,
         ranks_per_node=arguments.ranks_per_node,
         optimizer=arguments.optimizer,
     )

@@ -97,6 +97,7 @@ def _for_torch(
     for gradient in sparse:
         for table in set(gradient.dense_tables).intersection(gradient.tables or ()) - dense.keys():
             if table not in stepped:
+                _refuse_if_offloaded(shards.tables[table])
                 like = shards.locals[table]
                 dense[table] = memory.empty(like.shape, like.dtype, like.device).zero_()
     total, others = GradientSum(shards, sparse), sorted(tables - dense.keys())
@@ -107,3 +108,12 @@ def _for_torch(
     for table in stepped & coo.keys():
         found[table]._stands_for_dense = any(table in gradient.dense_tables for gradient in sparse)
     return found
+
+
+def _refuse_if_offloaded(table: ShardedTable) -> None:
+    if table.is_offloaded():
+        raise RuntimeError(
+            f"table {table.name!r} is offloaded, and its dense gradient would be as large as the "
+            "table. Make an optimizer from shardemb.optim before the first backward, or build the "
+            "table with sparse=True, or freeze it."
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -93,6 +94,8 @@ class GradientSum:
     ) -> Commit:
         """The commit is collective. `state` has each table's step count, and then each kind."""
         shards, norms = self.shards, None
+        if shards.offloaded:
+            state = _put_in_caches(shards, tables, state)
         needs_whole_rows = rule.name == "rowwise_adagrad" and shards.has_cuts
         if needs_whole_rows and (cut := [table for table in tables if shards.cut[table]]):
             norms = _RowNorms(shards, cut, self._most_touched(cut))
@@ -106,7 +109,8 @@ class GradientSum:
                 [mapped[table].slot_ids() for table in tables if table in mapped] if mapped else []
             )
             options = rule.name, (scale, *rule.options), rule.lr_tensor, rule.skip
-            self._run(ops.update, tables, None, *squares, state, ids, noise, *options, keep=keep)
+            given = *squares, state, ids, noise, *options
+            self._run(ops.update, tables, None, *given, keep=keep, changes=True)
             torch.autograd.graph.increment_version(chosen(shards.parameters, tables))
 
         return commit
@@ -124,7 +128,8 @@ class GradientSum:
         """Collective. Shrink each touched row of the tables that is longer than `limit`."""
         norms = _RowNorms(self.shards, tables, self._most_touched(tables))
         # With no share of the gradient and a decay of 1, these are the norms of the rows' values.
-        self._run(ops.renorm, tables, None, *self._fill(norms, power, 0.0, 1.0), power, limit)
+        filled = self._fill(norms, power, 0.0, 1.0)
+        self._run(ops.renorm, tables, None, *filled, power, limit, changes=True)
         torch.autograd.graph.increment_version(chosen(self.shards.parameters, tables))
 
     def add_to(self, tables: list[int], targets: list[torch.Tensor]) -> None:
@@ -194,6 +199,7 @@ class GradientSum:
         *arguments: Any,
         keep: Allocate | None = memory.empty,
         exact: bool = False,
+        changes: bool = False,
     ) -> None:
         """Call a reduction on `tensors`, by default the tables. `keep` allocates for the sort.
 
@@ -211,6 +217,8 @@ class GradientSum:
         numbers = [] if len(tables) == len(shards.tables) else tables
         if tensors is None:
             tensors = chosen(shards.values(), tables)
+            if shards.offloaded:
+                arguments = *arguments, shards.caches(tables, changes)
         op(handle, order, numbers, tensors, *arguments)
         if order is not None:
             self._order, self._sorted_for = order, shards.description
@@ -300,6 +308,15 @@ class GradientSum:
         return ids, sums
 
 
+def _put_in_caches(shards: Shards, tables: list[int], state: list[Any]) -> list[torch.Tensor]:
+    """Have the offloaded tables' caches hold their `state`, and return what the op needs beside."""
+    count = len(tables)
+    for at, table in enumerate(tables):
+        if table in shards.offloaded:
+            shards.offloaded[table].cache(state[count + at :: count])
+    return state[:count] + shards.unless_offloaded(state[count:], itertools.cycle(tables))
+
+
 def on_all_or_none(shards: Shards, grow: Callable[[], object]) -> None:
     """Collective. If `grow` fails on one rank, all raise. That costs one small all-reduce."""
     error: Exception | None = None
@@ -307,7 +324,7 @@ def on_all_or_none(shards: Shards, grow: Callable[[], object]) -> None:
     try:
         with torch.inference_mode(False):
             grow()
-    except (MemoryError, RuntimeError) as caught:
+    except (MemoryError, OSError, RuntimeError) as caught:
         is_memory = is_out_of_memory(caught)
         error = memory_error("a keyed table can't grow", caught) if is_memory else caught
     failed = error is not None

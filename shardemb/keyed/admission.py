@@ -15,7 +15,7 @@ import torch
 from shardemb._C import wire
 from shardemb.keyed.contents import by_slot
 from shardemb.keyed.shard import KeyedShard
-from shardemb.runtime import memory, ops
+from shardemb.runtime import memory, offloaded, ops
 from shardemb.table.storage import Commit, Named
 
 
@@ -113,7 +113,10 @@ class KeySlots:
         if (new := self._new.get(number)) and number not in self._drawn:
             table = self._tables[number]
             rows = table.values()[table.stored.size :][: len(new.keys)]
-            ops.initialize_keys(rows, new.keys, table.columns.start, table.seed, table.init_std)
+            drawn = torch.empty_like(rows) if table.is_offloaded() else rows
+            ops.initialize_keys(drawn, new.keys, table.columns.start, table.seed, table.init_std)
+            if drawn is not rows:
+                offloaded.uncached(rows).copy_(drawn)
             self._drawn.add(number)
 
     def finish_update(self, states: Mapping[int, Named]) -> None:
@@ -126,8 +129,8 @@ class KeySlots:
         ops.touch_slots(self.slots, self._of_table, list(states), last_steps, steps)
         for number in self._new.keys() & states.keys():
             stored, (keys, admitted, count_uses) = self._tables[number].stored, self._new[number]
-            for values in by_slot(states[number]).values():
-                values[stored.size + admitted : stored.size + len(keys)].zero_()
+            for values in by_slot(states[number]).values() if admitted < len(keys) else ():
+                offloaded.uncached(values[stored.size + admitted : stored.size + len(keys)]).zero_()
             stored.add(admitted)
             count_uses()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 
 from shardemb._C import wire
 from shardemb.layout.grid import Grid
+from shardemb.runtime import offloaded
 from shardemb.table.storage import Named
 from shardemb.tensor.place import Place
 from shardemb.tensor.sharded import ShardedTensor
@@ -99,9 +101,20 @@ def by_slot(state: Mapping[str, torch.Tensor]) -> Named:
 
 def selected(columns: Named, index: torch.Tensor) -> Named:
     index = index.nonzero()[:, 0] if index.dtype == torch.bool else index
-    return {name: column.index_select(0, index) for name, column in columns.items()}
+    return {name: _rows_of(column, index) for name, column in columns.items()}
+
+
+def _rows_of(column: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Many rows of an offloaded column are offloaded too."""
+    offload, shape = offloaded.offload_of(column), (len(index), *column.shape[1:])
+    if offload is None or math.prod(shape) * column.itemsize <= offloaded.BAND_BYTES:
+        return column.index_select(0, index)
+    rows = offloaded.zeros(shape, column.dtype, column.device, offload)
+    for first, band in offloaded.bands(rows):
+        band.copy_(column.index_select(0, index[first : first + len(band)]))
+    return rows
 
 
 def copies(columns: Named) -> Named:
     """Without the unused slots, which a pickle of a view would have too."""
-    return {name: column.clone() for name, column in columns.items()}
+    return {name: offloaded.copy(column) for name, column in columns.items()}

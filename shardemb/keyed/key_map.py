@@ -33,8 +33,9 @@ class KeyMap:
         return {name: column[: self.size] for name, column in self.columns.items()}
 
     def nbytes(self, beside: Iterable[torch.Tensor] = ()) -> int:
-        """With other tensors by slot. On the CPU, slots that were never written take no memory."""
-        columns = (c[: self._written] if c.is_cpu else c for c in (*self.columns.values(), *beside))
+        """With other tensors by slot, wherever they lie."""
+        every = *self.columns.values(), *beside
+        columns = (own[: self._written] if growing.is_lazy(own) else own for own in every)
         return sum(tensor.nbytes for tensor in (self.entries, *columns))
 
     def find(self, keys: torch.Tensor) -> torch.Tensor:
@@ -51,7 +52,7 @@ class KeyMap:
         *others, last = self.columns.values()
         if needed > len(last):
             # The last column's length is the capacity, so it grows only after the others have.
-            capacity = min(growing.room_for(needed, last.device), MAX_SLOTS)
+            capacity = min(growing.room_for(needed, last), MAX_SLOTS)
             for column in (*others, last):
                 growing.grow(column, capacity, self.size)
         self._make_room_in_map(needed)
@@ -95,7 +96,7 @@ class KeyMap:
     def release_room(self, beside: Iterable[torch.Tensor] = ()) -> None:
         """If most slots are free, move to smaller tensors, as far as there is memory for those."""
         *others, last = self.columns.values()
-        capacity = growing.room_for(self.size, last.device)
+        capacity = growing.room_for(self.size, last)
         if 2 * capacity >= len(last):
             return
         try:
@@ -103,6 +104,8 @@ class KeyMap:
                 growing.shrink(column, capacity, self.size)
             self._written = self.size
             self._build_map(self.size)
+        except OSError:  # the disk has no room for the smaller files either
+            pass
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -51,7 +51,8 @@ class KeyListing(Listing):
 
     def room(self, rowwise: bool, dtype: torch.dtype, present: Any) -> torch.Tensor:
         shape = self._rows.size, len(self._table.columns)
-        return growing.zeros(shape[:1] if rowwise else shape, dtype, self._table.local.device)
+        where = self._table.local.device, self._table.offload
+        return growing.zeros(shape[:1] if rowwise else shape, dtype, *where)
 
     def plan_commit(self) -> Commit:
         return self._table.plan_replacement(self._contents, copy=False)
@@ -75,7 +76,7 @@ def to_load(table: KeyedShard, key: str, header: Mapping[str, Any], read: Read) 
     if key not in header.get("steps", ()):
         raise ValueError(f"{key!r} is keyed in only one of the model and the checkpoint")
     rows = [_own_rows(table, header["key_blocks"][p], p + "keys", read) for p in _prefixes(key)]
-    stored, waiting = map(_with_room, table.nothing(table.local)[:2], rows)
+    stored, waiting = map(_with_room, [table] * 2, table.nothing(table.local)[:2], rows)
     contents = KeyedContents(stored, waiting, header["steps"][key], table.seed)
     return KeyListing(table, key, contents, rows)
 
@@ -84,8 +85,11 @@ def _prefixes(key: str) -> tuple[str, str]:
     return key.removesuffix("weight"), key.removesuffix("weight") + WAITING
 
 
-def _with_room(like: Named, rows: _Rows) -> Named:
-    return {n: growing.zeros((rows.size, *v.shape[1:]), v.dtype, v.device) for n, v in like.items()}
+def _with_room(table: KeyedShard, like: Named, rows: _Rows) -> Named:
+    return {
+        name: growing.zeros((rows.size, *v.shape[1:]), v.dtype, v.device, table.offload)
+        for name, v in like.items()
+    }
 
 
 def _own_rows(table: KeyedShard, blocks: _Blocks, key: str, read: Read) -> _Rows:

@@ -14,6 +14,7 @@ from shardemb.keyed.contents import KeyedContents, position_bounds, selected
 from shardemb.keyed.key_map import positions_of
 from shardemb.keyed.shard import KeyedShard
 from shardemb.layout.grid import Grid, on_rank, rectangles_of, replicated
+from shardemb.layout.table import Offload
 from shardemb.runtime import growing
 from shardemb.table import storage
 from shardemb.table.storage import Named
@@ -28,6 +29,7 @@ def moved(
     old: Grid,
     new: Grid,
     device: torch.device,
+    offload: Offload | None = None,
     max_bytes: int = BUFFER_BYTES,
 ) -> Named:
     """Collective. This rank's part of `columns` under the `new` grid.
@@ -60,7 +62,7 @@ def moved(
         width = sum(len(cell.columns) for cell in rectangles_of(new, group.rank))
         for name, values in grouped.items():
             shape = (height, width)[: values.dim()]
-            results[name] = growing.zeros(shape, values.dtype, device)
+            results[name] = growing.zeros(shape, values.dtype, device, offload)
             if pairs:
                 owners = [old.owners[block] for _, block in pairs]  # type: ignore[index]
                 source = Grid([counts[pair] for pair in pairs], old.columns, owners)
@@ -100,7 +102,8 @@ def scattered(table: KeyedShard, whole: KeyedContents) -> KeyedContents:
         table.group.broadcast_object(whole[2:]),
     )
     stored, waiting = (
-        moved(table, part, source, table.grid, table.local.device) for part in whole[:2]
+        moved(table, part, source, table.grid, table.local.device, table.offload)
+        for part in whole[:2]
     )
     return KeyedContents(stored, waiting, steps, seed)
 

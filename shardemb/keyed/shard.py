@@ -15,8 +15,8 @@ from shardemb._C import wire
 from shardemb.keyed.contents import STATE_KEYS, KeyedContents, by_slot, copies, selected
 from shardemb.keyed.key_map import KeyMap
 from shardemb.layout.grid import Grid
-from shardemb.layout.table import KeyedTable
-from shardemb.runtime import growing
+from shardemb.layout.table import KeyedTable, Offload
+from shardemb.runtime import growing, offloaded
 from shardemb.runtime.signals import signals_deferred
 from shardemb.table.sharded_table import ShardedTable
 from shardemb.table.storage import Commit, Named
@@ -62,11 +62,11 @@ class KeyedShard(ShardedTable):
         """They follow a cast or a move."""
         before = self.contents() if hasattr(self, "stored") else None
         was = None if before is None else before.stored["weight"]
-        if was is None or (was.dtype, was.device) != (like.dtype, like.device):
+        if was is None or not growing.is_like(was, like.dtype, like.device, self.offload):
             self._forget_shards()
             if before is None or was is None or was.is_meta or like.is_meta:
                 before = self.nothing(like)
-            self.stored, self.waiting = _maps_of(before, like, copy=True)
+            self.stored, self.waiting = _maps_of(before, like, self.offload, copy=True)
             self.stale = 0
 
     def values(self) -> torch.Tensor:
@@ -93,7 +93,7 @@ class KeyedShard(ShardedTable):
 
     def plan_replacement(self, contents: KeyedContents, copy: bool = True) -> Commit:
         """Take other contents. An optimizer's state then stays with the keys that remain."""
-        maps = _maps_of(contents, self.local, copy)
+        maps = _maps_of(contents, self.local, self.offload, copy)
 
         @signals_deferred()
         def commit() -> None:
@@ -127,14 +127,16 @@ class KeyedShard(ShardedTable):
         """Give an optimizer's state a row for each of the first so many slots, in their order."""
         device = self.local.device
         for name, values in state.items():
-            state[name] = growing.converted(values, values.dtype, device)
+            state[name] = growing.converted(values, values.dtype, device, self.offload)
         if STATE_KEYS in state:
-            places = self.stored.find(state[STATE_KEYS])
-            placed, found = {}, selected(by_slot(state) | {"places": places}, places >= 0)
-            places = found.pop("places")
-            for name, values in found.items():
-                placed[name] = growing.zeros((slots, *values.shape[1:]), values.dtype, device)
-                placed[name][places] = values
+            places, placed = self.stored.find(state[STATE_KEYS]), {}
+            for name, values in by_slot(state).items():
+                shape = slots, *values.shape[1:]
+                placed[name] = growing.zeros(shape, values.dtype, device, self.offload)
+                for first, band in offloaded.bands(values):
+                    own = places[first : first + len(band)]
+                    found = (own >= 0).nonzero()[:, 0]
+                    placed[name].index_copy_(0, own[found], band.index_select(0, found))
             with signals_deferred():
                 state.update(placed)
                 del state[STATE_KEYS]
@@ -158,14 +160,18 @@ class KeyedShard(ShardedTable):
         self.steps = state["steps"]
 
 
-def _maps_of(contents: KeyedContents, like: torch.Tensor, copy: bool) -> tuple[KeyMap, KeyMap]:
+def _maps_of(
+    contents: KeyedContents, like: torch.Tensor, offload: Offload | None, copy: bool
+) -> tuple[KeyMap, KeyMap]:
     """Copies get the dtype and device of `like`."""
 
     def map_of(columns: Named, last: str) -> KeyMap:
         own = {name: columns[name] for name in ("keys", "last_steps", last)}
         for name, column in own.items() if copy else ():
             dtype = like.dtype if name == "weight" else torch.int64
-            own[name] = growing.zeros(column.shape, dtype, like.device).copy_(column.detach())
+            own[name] = growing.zeros(column.shape, dtype, like.device, offload).copy_(
+                column.detach()
+            )
         return KeyMap(own)
 
     with torch.inference_mode(False):

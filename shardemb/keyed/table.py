@@ -26,13 +26,12 @@ from shardemb.keyed.contents import (
 )
 from shardemb.keyed.key_map import positions_of
 from shardemb.keyed.shard import KeyedShard
-from shardemb.layout.grid import Grid
 from shardemb.layout.table import KeyedTable, sum_dtype
 from shardemb.runtime import growing
 from shardemb.table import storage
 from shardemb.table.storage import ROWWISE_STATE, Commit, Form, MappedStorage, Named
 from shardemb.tensor.move import Move
-from shardemb.tensor.place import Kind
+from shardemb.tensor.place import Kind, Place
 from shardemb.tensor.sharded import ShardedTensor
 
 _REFUSALS: dict[str, tuple[type[Exception], str]] = {
@@ -106,9 +105,9 @@ class ShardedKeys(KeyedShard, MappedStorage, holds=KeyedTable):
         storage.fit_step_count(state, device)
         for name, shape in self._state_shapes(names, 0).items():
             if name not in state or state[name].is_meta:
-                state[name] = torch.zeros(shape, dtype=dtype, device=device)
+                state[name] = growing.zeros(shape, dtype, device, self.offload)
             elif state[name].dtype != dtype:
-                state[name] = growing.converted(state[name], dtype, device)
+                state[name] = growing.converted(state[name], dtype, device, self.offload)
         self.give_slots(state, len(rows))
 
     def saved_state(self, state: Named) -> Named:
@@ -170,7 +169,7 @@ class ShardedKeys(KeyedShard, MappedStorage, holds=KeyedTable):
         return scatter
 
     def plan_reshard(
-        self, move: Move, grid: Grid, state: Sequence[Any]
+        self, move: Move, place: Place, state: Sequence[Any]
     ) -> Callable[[int], tuple[list[Any], Commit]]:
         own = self.contents()
 
@@ -179,16 +178,20 @@ class ShardedKeys(KeyedShard, MappedStorage, holds=KeyedTable):
                 str(number): values[: self.stored.size] for number, values in enumerate(state)
             }
             stored, waiting = (
-                moving.moved(self, part, self.grid, grid, self.local.device, max_bytes)
+                moving.moved(
+                    self, part, self.grid, place.grid, self.local.device, place.offload, max_bytes
+                )
                 for part in (own.stored | beside, own.waiting)
             )
             moved = [stored.pop(name) for name in beside]
             contents = KeyedContents(stored, waiting, own.steps, own.seed)
-            replace = self.group.locally(lambda: self.plan_replacement(contents, copy=False))
+            replace, local = self.group.locally(
+                lambda: (self.plan_replacement(contents, copy=False), place.kept(self.local))
+            )
 
             def commit() -> None:
                 replace()
-                self.reshard(grid, self.local)
+                self.reshard(place, local)
 
             return moved, commit
 

@@ -6,7 +6,7 @@ import json
 import math
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,8 @@ from shardemb.layout.units import counted, format_bytes, format_seconds
 
 MAX_WORLD_SIZE = 2**20
 _FORMAT = "shardemb.plan"
-_VERSION = 1
+# Version 2 adds "offloaded". A plan without that is written as version 1, which any release reads.
+_VERSION = 2
 
 
 class Estimate(NamedTuple):
@@ -25,6 +26,7 @@ class Estimate(NamedTuple):
 
     memory: int
     cost: float
+    host_memory: int = 0
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -36,6 +38,7 @@ class Plan(Mapping[str, Grid]):
     Args:
         grids: A `Grid` for each table's name.
         world_size: The number of ranks that the plan is for.
+        offloaded: The tables that go to host memory, unless they have an `offload` of their own.
 
     Raises:
         TypeError: `grids` does not map names to Grids, or `world_size` is not an integer.
@@ -50,8 +53,11 @@ class Plan(Mapping[str, Grid]):
     world_size: int
     _grids: dict[str, Grid]
     _estimates: tuple[Estimate, ...]
+    offloaded: tuple[str, ...] = ()
 
-    def __init__(self, grids: Mapping[str, Grid], world_size: int) -> None:
+    def __init__(
+        self, grids: Mapping[str, Grid], world_size: int, offloaded: Collection[str] = ()
+    ) -> None:
         world_size = positive_integer(world_size, "world_size", MAX_WORLD_SIZE)
         if not isinstance(grids, Mapping):
             raise TypeError(f"grids must map table names to Grids, not be a {type(grids).__name__}")
@@ -64,6 +70,10 @@ class Plan(Mapping[str, Grid]):
             if rows > MAX_ROWS or dim > MAX_DIM:
                 raise ValueError(f"the Grid of table {name!r} is larger than any table")
             check_fits(grid, name, rows, dim, world_size)
+        if isinstance(offloaded, str) or not all(name in grids for name in offloaded):
+            raise ValueError(f"offloaded must list some of the plan's tables, not {offloaded!r}")
+        chosen = set(offloaded)
+        object.__setattr__(self, "offloaded", tuple(name for name in grids if name in chosen))
         object.__setattr__(self, "world_size", world_size)
         object.__setattr__(self, "_grids", dict(grids))
         object.__setattr__(self, "_estimates", ())
@@ -80,13 +90,15 @@ class Plan(Mapping[str, Grid]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Plan):
             return NotImplemented
-        return (self.world_size, self._grids) == (other.world_size, other._grids)
+        ours, theirs = ((p.world_size, p._grids, {*p.offloaded}) for p in (self, other))
+        return ours == theirs
 
     def __hash__(self) -> int:
         return hash((self.world_size, frozenset(self._grids.items())))
 
     def __repr__(self) -> str:
-        return f"Plan({self._grids!r}, world_size={self.world_size})"
+        offloaded = f", offloaded={self.offloaded!r}" if self.offloaded else ""
+        return f"Plan({self._grids!r}, world_size={self.world_size}{offloaded})"
 
     def __str__(self) -> str:
         return "\n".join([*summary(self), "", *_rank_table(self)])
@@ -100,13 +112,16 @@ class Plan(Mapping[str, Grid]):
         )
         fields = [
             f'"format": "{_FORMAT}"',
-            f'"version": {_VERSION}',
+            f'"version": {_VERSION if self.offloaded else 1}',
             f'"world_size": {self.world_size}',
             f'"tables": {{{tables}\n  }}',
         ]
+        if self.offloaded:
+            fields.append(f'"offloaded": {json.dumps(self.offloaded)}')
         if self._estimates:
-            memory, cost = zip(*self._estimates, strict=True)
+            memory, cost, on_host = zip(*self._estimates, strict=True)
             fields += [f'"memory": {json.dumps(memory)}', f'"cost": {json.dumps(cost)}']
+            fields += [f'"host_memory": {json.dumps(on_host)}'] if self.offloaded else []
         return "{\n  " + ",\n  ".join(fields) + "\n}\n"
 
     @classmethod
@@ -172,14 +187,17 @@ def positive_integer(value: int, name: str, limit: int) -> int:
 def summary(plan: Plan) -> list[str]:
     """The lines that head a printed or a drawn plan."""
     lines = [f"{counted(len(plan), 'table')} on {counted(plan.world_size, 'rank')}"]
-    if any(cost for _, cost in plan._estimates):
-        memory, cost = zip(*plan._estimates, strict=True)
+    if any(estimate.cost for estimate in plan._estimates):
+        memory, cost, on_host = zip(*plan._estimates, strict=True)
         excess = max(0, max(cost) / sum(cost) * len(cost) - 1)
         lines += [
             f"Busiest rank: {format_seconds(max(cost))} per step (modelled), "
             f"{excess:.1%} above the mean",
             f"Fullest rank: {format_bytes(max(memory))}, of {format_bytes(sum(memory))} in all",
         ]
+        if plan.offloaded:
+            most = f"up to {format_bytes(max(on_host))} per rank"
+            lines.append(f"On the host: {counted(len(plan.offloaded), 'table')}, {most}")
     return lines
 
 
@@ -188,10 +206,12 @@ def _rank_table(plan: Plan) -> list[str]:
 
     def describe(name: str, rectangle: Rectangle) -> list[str]:
         label = name if name.isprintable() else repr(name)
-        return [label, *(f"{span.start}:{span.stop}" for span in rectangle)]
+        spans = (f"{span.start}:{span.stop}" for span in rectangle)
+        return [label, *spans, "host" if name in offloaded else "device"]
 
     held: list[list[list[str]]] = [[] for _ in range(plan.world_size)]
-    lines = [["rank", "memory", "cost", "table", "rows", "columns"]]
+    offloaded = set(plan.offloaded)
+    lines = [["rank", "memory", "cost", "table", "rows", "columns", "lives on"]]
     for name, grid in plan.items():
         if is_replicated(grid) or not whole(grid).size:
             lines.append(["all", "", "", *describe(name, whole(grid))])
@@ -201,14 +221,14 @@ def _rank_table(plan: Plan) -> list[str]:
     for rank, shards in enumerate(held):
         lead = [str(rank), "", ""]
         if plan._estimates:
-            memory, cost = plan._estimates[rank]
+            memory, cost, _ = plan._estimates[rank]
             lead[1:] = format_bytes(memory), format_seconds(cost)
-        for shard in shards or [["-", "", ""]]:
+        for shard in shards or [["-", "", "", ""]]:
             lines.append(lead + shard)
             lead = ["", "", ""]
-    shown = range(6) if plan._estimates else (0, 3, 4, 5)
+    shown = [0, *((1, 2) if plan._estimates else ()), 3, 4, 5, *([6] if offloaded else ())]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    align = [str.rjust] * 3 + [str.ljust] * 3
+    align = [str.rjust] * 3 + [str.ljust] * 4
     return ["  ".join(align[i](line[i], widths[i]) for i in shown).rstrip() for line in lines]
 
 
@@ -226,10 +246,13 @@ def _read_plan(document: dict[str, Any]) -> Plan:
     if not isinstance(tables, dict):
         raise ValueError('"tables" must map names to grids')
     grids = {name: _read_grid(name, fields) for name, fields in tables.items()}
-    plan = Plan(grids, document.get("world_size"))  # type: ignore[arg-type]
+    if not isinstance(offloaded := document.get("offloaded", []), list):
+        raise ValueError('"offloaded" must be a list of names')
+    plan = Plan(grids, document.get("world_size"), offloaded)  # type: ignore[arg-type]
     if "memory" not in document and "cost" not in document:
         return plan
-    for key in ("memory", "cost"):
+    document.setdefault("host_memory", [0] * plan.world_size)
+    for key in ("memory", "cost", "host_memory"):
         values = document.get(key)
         if not (
             isinstance(values, list)
@@ -237,7 +260,8 @@ def _read_plan(document: dict[str, Any]) -> Plan:
             and all(type(value) in (int, float) and 0 <= value < 1e300 for value in values)
         ):
             raise ValueError(f'"{key}" must list a number, at least 0, for each rank')
-    return with_estimates(plan, map(Estimate, map(math.ceil, document["memory"]), document["cost"]))
+    memory, on_host = (map(math.ceil, document[key]) for key in ("memory", "host_memory"))
+    return with_estimates(plan, map(Estimate, memory, document["cost"], on_host))
 
 
 def _read_grid(name: str, fields: Any) -> Grid:

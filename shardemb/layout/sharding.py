@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import heapq
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from shardemb.layout import grid as grids
 from shardemb.layout.grid import Grid
@@ -50,8 +51,9 @@ def resolve(
             whole_tables.append(table)
     chosen |= _place_whole(whole_tables, world_size)
     if len(chosen) < len(tables):
+        # Offloading must not change the layout, since layouts round differently.
         chosen |= PLANNER.plan_tables(
-            tables,
+            [dataclasses.replace(table, offload=None) for table in tables],
             world_size,
             batch_size=_ASSUMED_BATCH_SIZE,
             static_shapes=static_shapes,
@@ -75,27 +77,40 @@ def resolve(
 def _choices(sharding: Sharding, names: Sequence[str], world_size: int) -> dict[str, str | Grid]:
     if isinstance(sharding, Plan) and sharding.world_size != world_size:
         raise ValueError(f"the Plan is for {sharding.world_size} ranks, but there are {world_size}")
-    if not isinstance(sharding, Mapping):
-        return dict.fromkeys(names, _checked(sharding))
+    for choice in sharding.values() if isinstance(sharding, Mapping) else [sharding]:
+        _check(choice)
+    return by_name(sharding, names, "sharding")
+
+
+def by_name(given: Any, names: Sequence[str], option: str) -> dict[str, Any]:
+    """Each table's value of an option, which is one for all, or a dict by name or glob."""
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(names, given)
     known = set(names)
-    choices = {name: _checked(choice) for name, choice in sharding.items() if name in known}
+    choices = {name: choice for name, choice in given.items() if name in known}
     # A name comes before any glob, and an earlier glob before a later one.
-    for pattern, choice in sharding.items():
+    for pattern, choice in given.items():
         if pattern in known:
             continue
-        is_glob = isinstance(pattern, str) and not isinstance(sharding, Plan)
+        is_glob = isinstance(pattern, str) and not isinstance(given, Plan)
         matches = [name for name in names if is_glob and fnmatchcase(name, pattern)]
         if not matches:
             shown = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
-            raise ValueError(f"sharding names {pattern!r}, which matches no table ({shown})")
+            raise ValueError(f"{option} names {pattern!r}, which matches no table ({shown})")
         for name in matches:
-            choices.setdefault(name, _checked(choice))
+            choices.setdefault(name, choice)
     return choices
 
 
-def _checked(choice: object) -> str | Grid:
+def with_offload(table: Table, sharding: Sharding) -> Table:
+    """In host memory, if a plan says so and the table has no `offload` of its own."""
+    is_planned = isinstance(sharding, Plan) and table.name in sharding.offloaded
+    return dataclasses.replace(table, offload="cpu") if is_planned and not table.offload else table
+
+
+def _check(choice: object) -> None:
     if isinstance(choice, Grid) or (isinstance(choice, str) and choice in _KINDS):
-        return choice
+        return
     error = ValueError if isinstance(choice, str) else TypeError
     raise error(f"a table's sharding must be a Grid or one of {_KINDS}, not {choice!r}")
 

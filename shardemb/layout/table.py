@@ -5,10 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
 
 import torch
+
+from shardemb.layout.units import parse_memory
 
 TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_ROWS = 2**40
@@ -17,6 +21,25 @@ MAX_SHARD_ROWS = 2**32 - 1
 _DEFAULT_EXPECTED_KEYS = 1_000_000
 _MIN_EXPECTED_KEYS = 1024  # so that there are always enough rows to cut
 _POOLINGS = "sum", "mean", None
+CACHED_SHARE = 0.1  # of an offloaded table's rows, by default
+CACHE_TAG_BYTES = 8  # for each row in the cache
+
+
+OffloadTo = str | os.PathLike[str] | None
+CacheSize = int | str | None
+
+
+class Offload(NamedTuple):
+    """Where a table lives, if not on its device."""
+
+    folder: str | None  # None for pinned host memory
+    cache: int | None  # bytes on a GPU; None for a tenth of the rows
+
+    def cached_share(self, rows: int, size: int) -> float:
+        """Of a rank's `rows`, which take `size` bytes with their state."""
+        if self.cache is None:
+            return CACHED_SHARE
+        return min(1.0, self.cache / max(1, size + CACHE_TAG_BYTES * rows))
 
 
 class _Poolings(dict[str, str | None]):
@@ -41,6 +64,10 @@ class Table:
         padding_idx, max_norm, norm_type, sparse: As in `nn.EmbeddingBag`.
         ids_per_sample: The mean number of ids per sample over all features, for the planner alone.
             By default each feature is taken to have one.
+        offload: Keep the rows and their optimizer state in pinned host memory ("cpu"), or in
+            scratch files in a folder (a `Path`, or any other string). Results stay the same.
+        cache: The bytes of each rank's GPU for an offloaded table's recent rows, such as "4GB".
+            By default it has room for a tenth of the rows, and 0 means none.
 
     Raises:
         TypeError: A size or `padding_idx` is not an integer, or the dtype is not one of the four.
@@ -63,6 +90,9 @@ class Table:
     norm_type: float = 2.0
     sparse: bool = False
     ids_per_sample: float | None = None
+    # Ranks compare their tables' reprs, and may differ in these.
+    offload: OffloadTo = field(default=None, repr=False)
+    cache: CacheSize = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -96,6 +126,16 @@ class Table:
         ):
             if not holds:
                 raise ValueError(self._must_be(key, expected))
+        if not isinstance(self.offload, str | os.PathLike | None):
+            raise TypeError(self._must_be("offload", 'None, "cpu" or a folder'))
+        if self.offload == "":
+            raise ValueError(self._must_be("offload", 'None, "cpu" or a folder'))
+        if self.cache is not None:
+            try:
+                object.__setattr__(self, "cache", parse_memory(self.cache, least=0))
+            except (TypeError, ValueError) as error:
+                expected = 'None, a number of bytes, or a size such as "4GB"'
+                raise type(error)(self._must_be("cache", expected)) from None
 
     def _store_integer(self, key: str, low: int, high: int) -> int:
         try:
@@ -116,7 +156,8 @@ class KeyedTable(Table):
     """A table whose ids are any int64, for a collection. It grows as training meets new keys.
 
     Args:
-        name, dim, pooling, features, dtype, init_std, ids_per_sample: As for `Table`.
+        name, dim, pooling, features, dtype, init_std, ids_per_sample, offload, cache: As for
+            `Table`.
         min_count: A key is stored by the step in which it has had so many gradients, up to 2**24.
         expected_keys: A hint for the planner, which by default assumes a million.
 
@@ -151,6 +192,13 @@ class KeyedTable(Table):
         self._store_integer("dim", 1, MAX_DIM)
         self._store_integer("min_count", 1, 2**24)
         super().__post_init__()
+
+
+def offload_of(table: Table) -> Offload | None:
+    if table.offload is None:
+        return None
+    folder = None if table.offload == "cpu" else os.path.abspath(os.path.expanduser(table.offload))
+    return Offload(folder, None if table.cache is None else int(table.cache))
 
 
 def features_of(table: Table) -> Sequence[str]:

@@ -227,11 +227,11 @@ class LearnedWeights:
                 sent, received = ([count * flat.itemsize for count in own] for own in entries)
                 dots = Exchange(shards.group, shards.device, sent, received)
                 buffers = dots.sent.zero_(), dots.received.zero_()
-                ops.serve_dots(handle, *given, *tables, *buffers, flat, starts)
+                ops.serve_dots(handle, *given, *tables, *buffers, flat, starts, route.caches())
                 route.counts.add_bytes(dots.bytes_sent)
                 ops.assemble_dots(handle, dots.start().wait(), flat)
             else:
-                ops.serve_dots(handle, *given, *tables, None, None, flat, starts)
+                ops.serve_dots(handle, *given, *tables, None, None, flat, starts, route.caches())
         return [
             flat[at : at + shape.numel()].view(shape).to(dtype) for at, shape, dtype in self._places
         ]

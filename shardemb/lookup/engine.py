@@ -6,6 +6,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -37,6 +38,9 @@ class Engine:
         # What each call's backward has left, for which anchor, and on which stream.
         self._left = tracing.PerBackward[tuple[Reach, TableGradients, streams.Stream]]()
         self.unfinished: Callable[[], None] | None = None  # a lookup whose rows are on their way
+        self.last_prefetched: Callable[[], Any] = (
+            NoneType  # a weak reference, if rows are offloaded
+        )
         self.prefetched, self.loans = 0, Loans()
         self._shards: Shards | None = None
         self._anchors: dict[Reach, tuple[torch.Tensor, object]] = {}

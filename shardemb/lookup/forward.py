@@ -100,6 +100,8 @@ class Lookup(Call):
             with phase("shardemb.max_norm"), private.no_overrides():
                 self._renorm(request)
         (outputs, slots), handle = self._serve(request), request.handle
+        if request.fetch_next is not None and (fetch := request.fetch_next()) is not None:
+            fetch()
         weights = LearnedWeights(request) if self._learns else None
         self._forward = Forward(
             handle.host_shape, handle.host_report, request.headers, self._most_entries,
@@ -264,9 +266,8 @@ class Lookup(Call):
             rows = Exchange(shards.group, shards.device, *sizes, in_place=True)
         with phase("shardemb.lookup"):
             buffers = (rows.sent, rows.received) if rows else (None, None)
-            slots = self._receive(
-                request, ops.serve, *tables, outputs, route.counts.ids_served, *buffers
-            )
+            results = outputs, route.counts.ids_served, *buffers
+            slots = self._receive(request, ops.serve, *tables, *results, route.caches())
         route.counts.samples += request.samples()
         if rows is None:
             if is_late:

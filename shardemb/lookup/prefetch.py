@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,7 @@ from shardemb.lookup.engine import Engine
 from shardemb.lookup.request import Parse, Request
 from shardemb.lookup.route import Route, Routes, as_names
 from shardemb.lookup.sources import Sources
-from shardemb.runtime import streams, tracing
+from shardemb.runtime import ops, streams, tracing
 
 
 class Prefetched:
@@ -44,7 +45,7 @@ class SentAhead:
         parse: Parse,
         batch: Any,
     ) -> None:
-        self._routes, self._ready = routes, None
+        self._routes, self._ready, self._is_used = routes, None, False
         device, number = routes.shards.device, engine.prefetched + 1
         if streams.is_capturing(device):
             raise RuntimeError(
@@ -76,6 +77,30 @@ class SentAhead:
         # The caller may write to a batch on the GPU, and later lookups read what a route's first
         # static batch has left. Otherwise the caller's stream needn't wait until the lookup.
         self._hand_over(waits=bool(shared) or routes.static)
+        if self.request.route.offloaded:
+            # The cache serves one call at a time, so these rows must not hold up an earlier batch.
+            earlier, engine.last_prefetched = engine.last_prefetched(), weakref.ref(self)
+            if earlier is None or earlier._is_used or earlier._routes is not routes:
+                self._fetch_rows()
+            else:
+                earlier.request.fetch_next = weakref.WeakMethod(self._fetch_rows)
+
+    def _fetch_rows(self) -> None:
+        """Start the offloaded rows on their way, beside whatever the caller's stream does next."""
+        request, shards = self.request, self._routes.shards
+        if self._is_used:
+            return
+        # The caller's stream may change a mapped table's slots at any time.
+        is_aside = shards.is_gpu and not shards.mapped
+        with streams.on(streams.side(shards.device, "fetch") if is_aside else None):
+            self._hand_over(waits=True)
+            if request.transfer is not None:
+                request.transfer.wait()
+            _, *keyed = shards.for_lookup(request.ids + request.headers.entries, False)
+            if caches := request.route.caches():
+                ops.fetch_ahead(request.handle, *keyed, caches)
+            if self._ready is not None:  # the wait for the ids is now this stream's alone
+                self._ready = torch.cuda.current_stream(shards.device).record_event()
 
     def request_for(
         self, routes: Routes, features: Iterable[str] | None, training: bool
@@ -95,6 +120,7 @@ class SentAhead:
             raise ValueError(f"this batch was prefetched for {names}, not {features}")
         self._hand_over(waits=True)
         self.request.set_mode(training)
+        self._is_used = True
         return self.request
 
     def _hand_over(self, waits: bool) -> None:

@@ -59,6 +59,8 @@ class Request:
     buffers: list[torch.Tensor] | None = None  # the outputs, if they have been allocated
     error: Exception | None = None  # with static shapes: what the host saw, and will raise later
     transfer: Transfer | None = None
+    # For after its lookup: what starts the next prefetched batch's offloaded rows on their way.
+    fetch_next: Callable[[], Callable[[], None] | None] | None = None
 
     def __init__(
         self,

@@ -150,6 +150,7 @@ class Route(Selection):
         self.tables = [feature.table for feature in features]
         self.reach = reach_of(self.tables, len(shards.tables))
         self.is_mapped = not shards.mapped.keys().isdisjoint(self.tables)
+        self.offloaded = sorted(shards.offloaded.keys() & self.tables)
         mapped = ((n, shards.mapped.get(table)) for n, table in enumerate(self.tables))
         self.counted = [n for n, table in mapped if table and table.counts_uses()]  # features
         self.dense_tables = {feature.table for feature in features if not feature.spec.sparse}
@@ -191,6 +192,10 @@ class Route(Selection):
         # Sums over columns, static merges and max_norm need a buffer with a number for each touched
         # row, so the host must know how many ids each shard can get.
         self.counts_entries = shards.has_cuts or static or bool(self.max_norms)
+
+    def caches(self) -> list[torch.Tensor] | None:
+        """The `offloaded` of the next op that looks its features up."""
+        return self.shards.caches(self.offloaded) if self.offloaded else None
 
     def is_padded(self) -> bool:
         return self.first is not None and self.first.padded

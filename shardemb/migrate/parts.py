@@ -90,7 +90,7 @@ def joined_keys(parts: Mapping[Label, Named], table: ShardedKeys, what: str) -> 
             columns[name] = torch.cat(stacked) if stacked else empty
 
     group.together(merge)
-    return moving.moved(table, columns, old, table.grid, table.local.device)
+    return moving.moved(table, columns, old, table.grid, table.local.device, table.offload)
 
 
 def _owners(held: tuple[list[Rectangle], ...]) -> dict[Rectangle, int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardemb.layout.sharding import Sharding, resolve
+from shardemb.layout.sharding import Sharding, resolve, with_offload
 from shardemb.layout.table import Table
 from shardemb.runtime.group import Group
 from shardemb.table.sharded_table import Origin, ShardedTable
@@ -52,7 +52,9 @@ def build_tables(
         if grad_reduction not in ("mean", "sum"):
             raise ValueError(f'grad_reduction must be "mean" or "sum", not {grad_reduction!r}')
         grids = resolve(sharding, specs, group.size, None, bool(options.get("static_shapes")))
+        specs = [with_offload(spec, sharding) for spec in specs]
         facts |= {f"table {spec.name!r}": spec for spec in specs}
+        facts |= {f"the offloading of table {spec.name!r}": _home(spec) for spec in specs}
         facts |= {f"the layout of table {name!r}": grid for name, grid in grids.items()}
         facts |= {"the tables' order": list(grids), "seed": seed, "grad_reduction": grad_reduction}
         facts |= options
@@ -71,8 +73,17 @@ def build_tables(
             kind = ShardedTable.class_for(spec)
             tables.append(kind(spec, grids[spec.name], group, device, common_seed, mean, origin))
 
-    group.together(allocate)
+    try:
+        group.together(allocate)
+    except BaseException:
+        tables.clear()  # or the traceback would hold their memory, and their room on a disk
+        raise
     return specs, tables
+
+
+def _home(spec: Table) -> str:
+    """Each rank may have a folder of its own."""
+    return "none" if spec.offload is None else "cpu" if spec.offload == "cpu" else "a folder"
 
 
 def _new_seed(advance: bool) -> int:

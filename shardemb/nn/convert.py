@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -10,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from shardemb.layout.plan import Plan
-from shardemb.layout.sharding import Sharding
-from shardemb.layout.table import Table
+from shardemb.layout.sharding import Sharding, by_name
+from shardemb.layout.table import CacheSize, OffloadTo, Table
 from shardemb.lookup.fused_call import fusions_for
 from shardemb.nn.classes import sharded_class
 from shardemb.nn.construct import Config, Device, build_tables
@@ -37,6 +38,8 @@ def parallelize(
     device: Device = None,
     grad_reduction: str = "mean",
     ignore: Iterable[str] | str = (),
+    offload: OffloadTo | Mapping[str, OffloadTo] = None,
+    cache: CacheSize | Mapping[str, CacheSize] = None,
 ) -> Model:
     """Collective. Shard every `nn.Embedding` and `nn.EmbeddingBag` in place, with rank 0's weights.
 
@@ -50,6 +53,7 @@ def parallelize(
         device: where the shards go, by default the weight's device.
         grad_reduction: "mean" averages a table's gradient over the ranks, as DDP does; or "sum".
         ignore: names or globs of embedding modules to leave as they are.
+        offload, cache: as for `Table`, or dicts of those by module name or glob.
 
     Returns:
         `model`. Its modules and their Parameters are the same objects as before.
@@ -78,6 +82,14 @@ def parallelize(
             raise ValueError("the model's tables are sharded already: use shardemb.reshard")
         for path, module in originals.items():
             specs[path] = describe_module(holders.setdefault(id(module.weight), path), module)
+        names = {path: spec.name for path, spec in specs.items()}
+        for option, given in (("offload", offload), ("cache", cache)):
+            chosen = by_name(
+                with_aliases(given, names, option), [*dict.fromkeys(names.values())], option
+            )
+            for path, spec in specs.items():
+                own: dict[str, Any] = {option: chosen.get(spec.name)}
+                specs[path] = dataclasses.replace(spec, **own)
         firsts = {specs[path].name: originals[path].weight for path in holders.values()}
         facts: dict[str, object] = {
             f"the weight of {name!r} (on meta, trained, has a gradient)": (
@@ -92,7 +104,7 @@ def parallelize(
         facts |= {"fuse": bool(fuse), "static_shapes": bool(static_shapes)}
         return Config(
             [specs[path] for path in holders.values()],
-            with_aliases(sharding, {path: spec.name for path, spec in specs.items()}),
+            with_aliases(sharding, names),
             [_device_for(weight, device) for weight in firsts.values()],
             facts | {f"module {path!r}": spec for path, spec in specs.items()},
             any(weight.is_meta for weight in firsts.values()),
@@ -168,14 +180,17 @@ def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
     ]
 
 
-def with_aliases(sharding: Sharding, names: Mapping[str, str]) -> Sharding:
+def with_aliases(given: Any, names: Mapping[str, str], option: str = "sharding") -> Any:
     """Let a dict name a shared table by any module that holds it. `names` gives the first."""
-    if isinstance(sharding, Plan) or not isinstance(sharding, Mapping):
-        return sharding
+    if isinstance(given, Plan) or not isinstance(given, Mapping):
+        return given
     renamed: dict[str, Any] = {}
-    for key, choice in sharding.items():
+    for key, choice in given.items():
         if renamed.setdefault(names.get(key, key), choice) != choice:
-            raise ValueError(f"{key!r} and {names.get(key)!r} share a table, but not a sharding")
+            article = "an" if option == "offload" else "a"
+            raise ValueError(
+                f"{key!r} and {names.get(key)!r} share a table, but not {article} {option}"
+            )
     return renamed
 
 

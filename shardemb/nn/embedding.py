@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardemb.layout.sharding import Sharding
-from shardemb.layout.table import Table
+from shardemb.layout.table import CacheSize, OffloadTo, Table
 from shardemb.nn.construct import Config, Device, build_tables
 from shardemb.nn.one_table import OneTable, describe
 from shardemb.nn.retrieval import TableRetrieval
@@ -60,9 +61,11 @@ class SingleTable(OneTable, TableRetrieval):
         group: dist.ProcessGroup | None,
         seed: int | None,
         grad_reduction: str,
+        offload: OffloadTo,
+        cache: CacheSize,
     ) -> None:
         def validate() -> Config:
-            table = spec()
+            table = dataclasses.replace(spec(), offload=offload, cache=cache)
             if weight is not None and weight.shape != (table.rows, table.dim):
                 shapes = f"{tuple(weight.shape)}, not {(table.rows, table.dim)}"
                 raise ValueError(f"the given weight has shape {shapes}")
@@ -127,7 +130,10 @@ class SingleTable(OneTable, TableRetrieval):
         defaults = {"padding_idx": None, "max_norm": None, "norm_type": 2, "sparse": False}
         options = [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
         sizes = f"{self.num_embeddings}, {self.embedding_dim}"
-        return ", ".join([sizes, *options, f"sharding={str(self._table.place)!r}"])
+        options.append(f"sharding={str(self._table.place)!r}")
+        if offload := self._table.offload:
+            options.append(f"offload={offload.folder or 'cpu'!r}")
+        return ", ".join([sizes, *options])
 
 
 class Embedding(SingleTable, nn.Embedding):  # type: ignore[override]
@@ -138,6 +144,7 @@ class Embedding(SingleTable, nn.Embedding):  # type: ignore[override]
         group: The process group; by default all ranks.
         seed: Of the initial values; by default drawn from rank 0's generator.
         grad_reduction: Whether the ranks' gradients are averaged ("mean") or added up ("sum").
+        offload, cache: As for `Table`: keep the rows in host memory ("cpu"), or in a folder.
 
     The other arguments are torch's. `scale_grad_by_freq` counts in a rank's own batch. Each rank
     brings its own ids, of any shape, and gets `ids.shape + (dim,)`. A bad id raises IndexError on
@@ -165,6 +172,8 @@ class Embedding(SingleTable, nn.Embedding):  # type: ignore[override]
         group: dist.ProcessGroup | None = None,
         seed: int | None = None,
         grad_reduction: str = "mean",
+        offload: OffloadTo = None,
+        cache: CacheSize = None,
     ) -> None:
         nn.Module.__init__(self)
         self.scale_grad_by_freq = scale_grad_by_freq
@@ -172,7 +181,7 @@ class Embedding(SingleTable, nn.Embedding):  # type: ignore[override]
         options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         self._build(
             lambda: describe("embedding", num_embeddings, embedding_dim, dtype, None, *options),
-            *(_weight, device, sharding, group, seed, grad_reduction),
+            *(_weight, device, sharding, group, seed, grad_reduction, offload, cache),
         )
         self.requires_grad_(not _freeze)
 
@@ -196,6 +205,7 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):  # type: ignore[override]
         group: The process group; by default all ranks.
         seed: Of the initial values; by default drawn from rank 0's generator.
         grad_reduction: Whether the ranks' gradients are averaged ("mean") or added up ("sum").
+        offload, cache: As for `Table`: keep the rows in host memory ("cpu"), or in a folder.
 
     The other arguments are torch's. `scale_grad_by_freq` counts in a rank's own batch. Each rank
     brings its own ids, as torch takes them, and gets `[bags, dim]`. A bad id raises IndexError on
@@ -226,6 +236,8 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):  # type: ignore[override]
         group: dist.ProcessGroup | None = None,
         seed: int | None = None,
         grad_reduction: str = "mean",
+        offload: OffloadTo = None,
+        cache: CacheSize = None,
     ) -> None:
         nn.Module.__init__(self)
         self.scale_grad_by_freq = scale_grad_by_freq
@@ -234,7 +246,7 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):  # type: ignore[override]
         options = str(mode), padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         self._build(
             lambda: describe("embedding", num_embeddings, embedding_dim, dtype, *options),
-            *(_weight, device, sharding, group, seed, grad_reduction),
+            *(_weight, device, sharding, group, seed, grad_reduction, offload, cache),
         )
 
     @classmethod

@@ -38,6 +38,8 @@ class Statistics:
     keys_by_table: dict[str, list[int]]
     memory_by_table: dict[str, list[int]]  # the bytes of a keyed table's rows, state and maps
     transport: str = "collectives"  # or "shared memory"
+    # For each offloaded table: the distinct rows of each batch that had to be fetched.
+    cache_misses_by_table: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
 
 class HeldTable(NamedTuple):
@@ -128,14 +130,21 @@ class ShardedModule(nn.Module):
         held = {table.name: table.held() for table in tables if isinstance(table, MappedStorage)}
         own_bytes = sum(table.bytes_sent for table in tables)
         own_bytes += routes.counts.bytes_sent() if routes else 0
-        everyone = group.gather_objects((own_bytes, mine, held))
-        sent, served, holdings = zip(*everyone, strict=True)
+        misses = {
+            table.name: table.cache_counts.read()[0] if table.cache_counts else 0
+            for table in tables
+            if table.is_offloaded()
+        }
+        everyone = group.gather_objects((own_bytes, mine, held, misses))
+        sent, served, holdings, missed = zip(*everyone, strict=True)
         if reset:
             self.reset_statistics()
         by_table = {t.name: [ids[n] for ids in served] for n, t in enumerate(self._engine.tables)}
         keys, memory = ({name: [own[name][n] for own in holdings] for name in held} for n in (0, 1))
         transport = group.transport.name(tables[0].local.device)
-        return Statistics(list(sent), list(map(sum, served)), by_table, keys, memory, transport)
+        fetched = {name: [own[name] for own in missed] for name in misses}
+        totals = list(sent), list(map(sum, served))
+        return Statistics(*totals, by_table, keys, memory, transport, fetched)
 
     def local_loads(self) -> tuple[int, dict[ShardedTable, list[int]]]:
         """This rank's samples so far, and the ids that each of its shards was sent.
@@ -166,6 +175,8 @@ class ShardedModule(nn.Module):
             self._built.counts.reset()
         for table in self._engine.tables:
             table.bytes_sent = 0
+            if table.cache_counts is not None:
+                table.cache_counts.reset()
 
     def _routes(self) -> Routes:
         guards.refuse_transforms()
@@ -201,8 +212,11 @@ class ShardedModule(nn.Module):
         ]
 
     def _current_specs(self) -> list[Table]:
+        """A cast may have changed a table's dtype, and a plan may have offloaded it."""
         return [
-            dataclasses.replace(spec, dtype=table.local.dtype)
+            dataclasses.replace(
+                spec, dtype=table.local.dtype, offload=spec.offload or (table.offload and "cpu")
+            )
             for spec, table in zip(self._specs, self._tables, strict=True)
         ]
 

@@ -58,11 +58,33 @@ class TableOptimizer(torch.optim.Optimizer):
         group = self.param_groups.pop()
         _check_options(group)
         tables = _tables(group)
+        trained = [table for table in tables if table.parameter.requires_grad]
+        try:
+            self._make_state(trained)
+        except BaseException:
+            for table in trained:
+                self.state.pop(table.parameter, None)
+            raise
         self.param_groups.append(group)
         for table in tables:
             table.optimizers.add(self)
-            if table.parameter.requires_grad:
-                self._fitted_state(table)
+
+    def _make_state(self, tables: list[ShardedTable]) -> None:
+        """Collective if any is offloaded, so that all ranks hear of a disk that is short."""
+
+        def make_offloaded(group: Group) -> None:
+            for table in tables:
+                if table.group == group and table.is_offloaded():
+                    table.cache(self._arrays_of(self._fitted_state(table)))
+
+        for group in dict.fromkeys(table.group for table in tables if table.is_offloaded()):
+            group.enter("the construction of an optimizer for offloaded tables")
+            group.together(functools.partial(make_offloaded, group))
+        for table in tables:
+            self._fitted_state(table)
+
+    def _arrays_of(self, state: Named) -> list[torch.Tensor]:
+        return [getattr(state[name], "_local", state[name]) for name in self._state_names]
 
     def step(self, *args: Any, **named: Any) -> float | None:  # type: ignore[override]
         """Collective. Update the rows that any rank has looked up since `zero_grad()`.

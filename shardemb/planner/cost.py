@@ -15,8 +15,16 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from shardemb.layout.grid import SUMMED_ROWS_PER_RANK, Grid, block_counts
-from shardemb.layout.table import MAX_SHARD_ROWS, KeyedTable, Table, specs_by_feature, sum_dtype
+from shardemb.layout.grid import SUMMED_ROWS_PER_RANK, Grid, block_counts, cells
+from shardemb.layout.table import (
+    CACHE_TAG_BYTES,
+    MAX_SHARD_ROWS,
+    KeyedTable,
+    Table,
+    offload_of,
+    specs_by_feature,
+    sum_dtype,
+)
 
 # Bytes per second, in round figures for a data-centre GPU. Only their ratios shape a plan.
 MEMORY_BANDWIDTH = 2e12
@@ -105,6 +113,7 @@ class Demand:
         self.table, self.setup = table, setup
         self.rows, self.dim = table.rows, table.dim
         self.is_keyed = isinstance(table, KeyedTable)
+        self.offload = offload_of(table)
         self.itemsize = table.dtype.itemsize
         self.norms = (setup.optimizer == "rowwise_adagrad") + (table.max_norm is not None)
         specs = specs_by_feature(table).values()
@@ -125,6 +134,7 @@ class Demand:
         self.uncut = Charge(*self.charge(rates, 0, self.rows))
         self.is_small = (
             table.max_norm is None
+            and self.offload is None
             and not self.is_keyed
             and (self.rows <= min(SUMMED_ROWS_PER_RANK * setup.world_size, MAX_SHARD_ROWS))
         )
@@ -147,7 +157,24 @@ class Demand:
         ids = self._ids_up_to(start + rows) - self._ids_up_to(start)
         lookups, sent = self._per_sample(rates, ids, rows)
         cost = self._samples * (lookups * rates.cost_per_lookup + sent * rates.cost_per_wire_byte)
-        return rates.fixed_cost + cost, self._samples * sent + rows * rates.memory_per_row
+        held = rows * rates.memory_per_row
+        if self.offload is not None:
+            size = self._offloaded_bytes(rows, rates.width)
+            share = self.offload.cached_share(rows, size)
+            held += share * (size + CACHE_TAG_BYTES * rows) - size
+        return rates.fixed_cost + cost, self._samples * sent + held
+
+    def _offloaded_bytes(self, rows: int, width: int) -> int:
+        """A keyed table's keys stay on the device."""
+        return rows * (self.stored_per_row(width) - KEY_BYTES * self.is_keyed)
+
+    def host_memory(self, grid: Grid) -> np.ndarray:
+        """Each rank's bytes of pinned memory."""
+        memory = np.zeros(self.setup.world_size)
+        if self.offload is not None and self.offload.folder is None:
+            for cell in cells(grid, len(memory)):
+                memory[cell.owner] += self._offloaded_bytes(*cell.rectangle.shape)
+        return memory
 
     def _per_sample(self, rates: Rates, ids: float, rows: int) -> tuple[float, float]:
         """The lookups and the bytes on the wire of a shard that `ids` per sample fall in."""

@@ -29,6 +29,7 @@ def make_plan(
     *,
     batch_size: int,
     memory: int | str | None = None,
+    host_memory: int | str | None = None,
     ranks_per_node: int | None = None,
     optimizer: str = "rowwise_adagrad",
     measured: bool = False,
@@ -44,6 +45,8 @@ def make_plan(
         world_size: The number of ranks to plan for.
         batch_size: Samples per rank.
         memory: Bytes per rank for weights, optimizer state and buffers, or a size such as "80GB".
+        host_memory: Bytes of host memory per rank. With it, the plan offloads the tables that
+            don't fit in `memory`, those with the fewest ids per byte first.
         ranks_per_node: The number of ranks that share fast links, 8 by default.
         optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam". It sets the size of the state.
         measured: Use the ids that a sharded model has looked up. The call is then collective.
@@ -86,6 +89,7 @@ def make_plan(
         world_size,
         batch_size=batch_size,
         memory=memory,
+        host_memory=host_memory,
         ranks_per_node=ranks_per_node,
         optimizer=optimizer,
         static_shapes=static_shapes,
@@ -105,7 +109,8 @@ def plan_of(model: nn.Module) -> Plan:
     size, specs = group_of(model).size, distinct_tables(model)
     if not specs:
         raise ValueError("the model has no sharded tables: call shardemb.parallelize first")
-    return Plan({spec.name: table.grid for table, spec in specs.items()}, size)
+    offloaded = [spec.name for table, spec in specs.items() if table.offload]
+    return Plan({spec.name: table.grid for table, spec in specs.items()}, size, offloaded)
 
 
 def _unsharded_tables(model: nn.Module) -> list[Table]:

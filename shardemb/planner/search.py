@@ -31,6 +31,10 @@ def place_afresh(demands: Sequence[Demand], base: Placement, capacity: float) ->
     return placement
 
 
+def can_fit(demands: Sequence[Demand], base: Placement, capacity: float) -> bool:
+    return base.fullest <= capacity and _any_placement(demands, base, capacity) is not None
+
+
 def rebalance(now: Placement, capacity: float) -> Placement:
     """Keep `now` if it is good enough, or else repair it, or as a last resort plan afresh."""
 

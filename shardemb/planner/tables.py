@@ -12,6 +12,7 @@ from shardemb.layout.plan import MAX_WORLD_SIZE, Estimate, Plan, positive_intege
 from shardemb.layout.table import MAX_SHARD_ROWS, Table
 from shardemb.layout.units import parse_memory
 from shardemb.planner.cost import OPTIMIZER_STATE, Demand, Placement, Setup
+from shardemb.planner.offloading import spread, to_offload
 from shardemb.planner.search import place_afresh, rebalance
 
 _MAX_BATCH_SIZE = 2**40
@@ -25,6 +26,7 @@ def plan_tables(
     *,
     batch_size: int,
     memory: int | str | None = None,
+    host_memory: int | str | None = None,
     ranks_per_node: int | None = None,
     optimizer: str = "rowwise_adagrad",
     static_shapes: bool = False,
@@ -64,22 +66,36 @@ def plan_tables(
         demands[name] = demand = Demand(table, setup, blocks)
         if name in fixed:
             base.put(demand, fixed[name])
-        elif empty or world_size == 1:
-            base.put(demand, current[name] if empty and current else _on_rank_0(table))
+        elif empty:
+            base.put(demand, current[name] if current else _on_rank_0(table))
+        elif demand.offload is not None:
+            base.put(demand, current[name] if current else spread(demand))
         else:
             to_place.append(demand)
-    if current and to_place:
-        chosen = rebalance(
-            Placement(setup, ((d, current[d.table.name]) for d in to_place)), capacity
-        )
+    if host_memory is not None:
+        moved = to_offload(to_place, base, capacity, parse_memory(host_memory))
+        to_place = [demand for demand in to_place if demand not in moved]
+        for demand in moved.values():
+            demands[demand.table.name] = demand
+            base.put(demand, spread(demand))
+    if world_size == 1:
+        while to_place:
+            base.put(demand := to_place.pop(), _on_rank_0(demand.table))
+    if current and to_place and base.fullest < capacity:
+        now = Placement(setup, ((d, current[d.table.name]) for d in to_place))
+        chosen = rebalance(now, capacity - base.fullest)
     else:
         chosen = place_afresh(to_place, base, capacity)
     grids = base.grids | chosen.grids
     # The charges are summed again in the tables' order, so that their rounding doesn't depend on
     # the order in which the search placed them.
     final = Placement(setup, ((demand, grids[demand]) for demand in demands.values()))
-    estimates = map(Estimate, map(round, final.memory.tolist()), final.cost.tolist())
-    return with_estimates(Plan({n: grids[d] for n, d in demands.items()}, world_size), estimates)
+    offloaded = {name: d for name, d in demands.items() if d.offload is not None}
+    on_host = sum((d.host_memory(grids[d]) for d in offloaded.values()), 0 * final.memory)
+    held, pinned = (map(round, own.tolist()) for own in (final.memory, on_host))
+    estimates = map(Estimate, held, final.cost.tolist(), pinned)
+    plan = Plan({name: grids[d] for name, d in demands.items()}, world_size, offloaded)
+    return with_estimates(plan, estimates)
 
 
 def _check(table: object, earlier: Mapping[str, Demand]) -> None:

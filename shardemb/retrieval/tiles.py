@@ -17,6 +17,7 @@ import torch
 
 from shardemb.layout import grid as grids
 from shardemb.layout.grid import Cell, Rectangle
+from shardemb.runtime.offloaded import on_device
 from shardemb.table.sharded_table import ShardedTable
 from shardemb.uneven.tensors import exchange_tensors
 
@@ -68,7 +69,7 @@ def tiles(
     for rows, values, part in slabs:
         for at in range(0, len(rows), height):
             own = slice(at, at + height)
-            yield Tile(rows[own], values[own], None if part is None else part[own])
+            yield Tile(rows[own], on_device(values[own]), None if part is None else part[own])
 
 
 def _assembled(
@@ -82,7 +83,7 @@ def _assembled(
     queues = [_in_steps(spans.get(rank, []), step) for rank in range(group.size)]
     for slabs in itertools.zip_longest(*queues, fillvalue=Span(range(0), [])):
         rows, cells = slabs[group.rank]
-        send = [_parts_of(slab, held) for slab in slabs]
+        send = [list(map(on_device, _parts_of(slab, held))) for slab in slabs]
         shapes: list[list[tuple[int, int]]] = [[] for _ in slabs]
         columns: list[list[slice]] = [[] for _ in slabs]
         for cell in cells:

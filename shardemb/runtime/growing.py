@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import torch
 
 from shardemb import _C
-from shardemb.runtime import memory, private
+from shardemb.layout.table import Offload
+from shardemb.runtime import memory, offloaded, private
 from shardemb.runtime.errors import OutOfMemoryError
 from shardemb.runtime.signals import signals_deferred
 
@@ -40,23 +41,51 @@ class _GpuMemory:
 _by_address: weakref.WeakValueDictionary[int, _GpuMemory] = weakref.WeakValueDictionary()
 
 
-def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """As `torch.zeros`. A large GPU tensor from elsewhere is copied when it first grows."""
+def zeros(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, offload: Offload | None = None
+) -> torch.Tensor:
+    """As `torch.zeros`. A large GPU tensor from elsewhere is copied when it first grows.
+
+    `offload` is for rows and their state. Keys and counts, which are integers, stay on the device.
+    """
+    if _offload_for(dtype, device, offload):
+        return offloaded.zeros(shape, dtype, device, offload, grows=True)
     if device.type != "cuda" or math.prod(shape) * dtype.itemsize <= _COPIED_TWICE:
         return memory.zeros(shape, dtype, device)
     return _on_gpu(shape, dtype, device, None).zero_()
 
 
-def converted(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def is_like(
+    tensor: torch.Tensor, dtype: torch.dtype, device: torch.device, offload: Offload | None
+) -> bool:
+    """Whether `zeros` would give such a tensor."""
+    found = tensor.dtype, tensor.device, offloaded.offload_of(tensor)
+    return found == (dtype, device, _offload_for(dtype, device, offload))
+
+
+def converted(
+    tensor: torch.Tensor, dtype: torch.dtype, device: torch.device, offload: Offload | None
+) -> torch.Tensor:
     """As `tensor.to`."""
-    if (tensor.dtype, tensor.device) == (dtype, device):
+    if is_like(tensor, dtype, device, offload):
         return tensor
-    return zeros(tensor.shape, dtype, device).copy_(tensor)
+    return zeros(tensor.shape, dtype, device, offload).copy_(tensor)
 
 
-def room_for(rows: int, device: torch.device) -> int:
-    """How far to grow, for so many rows. On the CPU, those that are never written cost nothing."""
-    return 2 * rows if device.type == "cpu" else rows + rows // 5
+def _offload_for(
+    dtype: torch.dtype, device: torch.device, offload: Offload | None
+) -> Offload | None:
+    return offloaded.in_effect(offload, device) if offload and dtype.is_floating_point else None
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether those of its rows that are never written cost nothing, as in the CPU's memory."""
+    return tensor.is_cpu and not offloaded.is_offloaded(tensor)
+
+
+def room_for(rows: int, tensor: torch.Tensor) -> int:
+    """How far it should grow, for so many rows."""
+    return 2 * rows if is_lazy(tensor) else rows + rows // 5
 
 
 def grow(tensor: torch.Tensor, rows: int, used: int) -> None:
@@ -67,10 +96,14 @@ def grow(tensor: torch.Tensor, rows: int, used: int) -> None:
     if rows <= len(tensor):
         return
     shape, used = (rows, *tensor.shape[1:]), min(used, len(tensor))
-    if tensor.is_cpu and tensor[:used].nbytes > _COPIED_TWICE:
+    if is_lazy(tensor) and tensor[:used].nbytes > _COPIED_TWICE:
         with signals_deferred():
             _move_by_pages(tensor, shape, used)
-    elif tensor.is_cuda and (held := _by_address.get(tensor.data_ptr())):
+    elif (
+        type(tensor) is torch.Tensor
+        and tensor.is_cuda
+        and (held := _by_address.get(tensor.data_ptr()))
+    ):
         larger = _on_gpu(shape, tensor.dtype, tensor.device, held)
         larger[used:].zero_()
         tensor.set_(larger)  # type: ignore[call-overload]
@@ -85,6 +118,8 @@ def shrink(tensor: torch.Tensor, rows: int, used: int) -> None:
 
 
 def _move(tensor: torch.Tensor, shape: Sequence[int], used: int) -> None:
+    if offloaded.is_offloaded(tensor):
+        return offloaded.resize(tensor, shape[0], used)
     other = zeros(shape, tensor.dtype, tensor.device)
     other[:used] = tensor[:used]
     tensor.set_(other)  # type: ignore[call-overload]

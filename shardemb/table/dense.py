@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from shardemb.layout.grid import Grid, on_rank
+from shardemb.layout.grid import on_rank
 from shardemb.layout.table import Table, sum_dtype
-from shardemb.runtime import memory, ops
+from shardemb.runtime import memory, offloaded, ops
 from shardemb.table import storage
 from shardemb.table.blocks import Spread, spread_of
 from shardemb.table.sharded_table import ShardedTable
@@ -33,7 +33,8 @@ class DenseTable(ShardedTable, holds=Table):
 
     def initialize(self, std: float, padding_idx: int | None) -> None:
         for rows, columns, values in self.local_shards():
-            ops.initialize(values, rows.start, columns.start, self.seed, std)
+            for first, band in offloaded.bands(values):
+                ops.initialize(band, rows.start + first, columns.start, self.seed, std)
             if padding_idx is not None and padding_idx in rows:
                 values[padding_idx - rows.start].zero_()
 
@@ -46,12 +47,14 @@ class DenseTable(ShardedTable, holds=Table):
         for name in names:
             place, values = self.place_of_state(name), state.get(name)
             if values is None or values.is_meta:
-                values = ShardedTensor(memory.zeros(place.local_shape, dtype, device), place)
+                values = ShardedTensor(place.zeros(dtype, device), place)
             elif not isinstance(values, ShardedTensor):  # as after unpickling
                 values = own_part(values, place, device)
             elif values._place != place:
                 raise RuntimeError(f"table {self.name!r} was resharded without this optimizer")
-            state[name] = values.to(device, dtype)
+            moved: Any = values.to(device, dtype)
+            local = place.kept(moved._local)
+            state[name] = moved if local is moved._local else ShardedTensor(local, place)
 
     def saved_state(self, state: Named) -> Named:
         return state
@@ -96,10 +99,10 @@ class DenseTable(ShardedTable, holds=Table):
         return lambda: NoneType  # the move writes the values
 
     def plan_reshard(
-        self, move: Move, grid: Grid, state: Sequence[Any]
+        self, move: Move, place: Place, state: Sequence[Any]
     ) -> Callable[[int], tuple[list[Any], Commit]]:
-        weight, *moved = (_moved(move, tensor, grid) for tensor in (self.parameter, *state))
-        return lambda _: (moved, functools.partial(self.reshard, grid, weight._local))
+        weight, *moved = (_moved(move, tensor, place) for tensor in (self.parameter, *state))
+        return lambda _: (moved, functools.partial(self.reshard, place, weight._local))
 
     def forms(self) -> dict[str, Form]:
         return {"weight": Form(self.local.dtype, self.place.shape)}
@@ -146,14 +149,15 @@ class _Listing(Listing):
         is_dense = isinstance(present, ShardedTensor) and not present._local.is_sparse
         if is_dense and (present._place, present.dtype, present.device) == (place, dtype, device):
             return present
-        return ShardedTensor(memory.zeros(place.local_shape, dtype, device), place)
+        return ShardedTensor(place.zeros(dtype, device), place)
 
 
-def _moved(move: Move, tensor: ShardedTensor, grid: Grid) -> ShardedTensor:
-    local, old, new = tensor._local, tensor._place, tensor._place.replace(grid=grid)
-    if new.rectangles != old.rectangles:
+def _moved(move: Move, tensor: ShardedTensor, place: Place) -> ShardedTensor:
+    local, old = tensor._local, tensor._place
+    new = place.replace(kind=old.kind)
+    if new.rectangles != old.rectangles or new.offload != old.offload:
         return ShardedTensor(plan_move(move, local, old, new), new)
     # A rank that keeps its rectangles keeps its values, but may still send them to replicas.
     parts = old.parts(local)
-    move.add(parts, old.grid, parts, grid, local.dtype, tensor.dim() == 1)
+    move.add(parts, old.grid, parts, new.grid, local.dtype, tensor.dim() == 1)
     return ShardedTensor(local, new)

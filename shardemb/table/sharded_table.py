@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,10 +14,11 @@ import torch
 from torch import nn
 
 from shardemb.layout.grid import Grid
-from shardemb.layout.table import Table
-from shardemb.runtime import memory, private
+from shardemb.layout.table import Table, offload_of
+from shardemb.runtime import offloaded, private
 from shardemb.runtime.errors import memory_error
 from shardemb.runtime.group import Group
+from shardemb.table.cache import Counts, RowCache, cache_for
 from shardemb.table.storage import Storage
 from shardemb.tensor.functions import register
 from shardemb.tensor.place import Place
@@ -80,13 +81,15 @@ class ShardedTable(Storage):
         origin: Origin,
     ) -> None:
         self.name, self.rows, self.dim = spec.name, spec.rows, spec.dim
-        self.group, self.origin, self.mean = group, origin, mean
+        self.group, self.origin, self.mean, self.offload = group, origin, mean, offload_of(spec)
         digest = hashlib.sha256(f"{seed}/{spec.name}".encode(errors="surrogatepass")).digest()
         self._seed, self._updates = int.from_bytes(digest[:8], "little", signed=True), 0
         self._start_unlinked()
         self._set_grid(grid)
         try:
-            local = memory.zeros(self.local_shape(), spec.dtype, device)
+            local = offloaded.zeros(self.local_shape(), spec.dtype, device, self.offload)
+        except OSError as error:
+            raise type(error)(error.errno, f"table {spec.name!r}: {error.strerror}") from None
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise memory_error(f"the shards of table {spec.name!r} don't fit", error) from None
         self.bind(nn.Parameter(ShardedTensor(local, self.place)))
@@ -101,10 +104,12 @@ class ShardedTable(Storage):
         self.link = Link(self)
         self.bytes_sent = 0  # by the calls that read all its rows
         self.renormed = False  # some module looks it up with max_norm
+        self.cache_counts: Counts | None = None
         register(ShardedTensor)
 
     def _set_grid(self, grid: Grid) -> None:
-        self.grid, self.place = grid, Place(grid, self.group, self.kind, self.name, self.mean)
+        self.grid = grid
+        self.place = Place(grid, self.group, self.kind, self.name, self.mean, self.offload)
         self.rectangles = self.place.rectangles
 
     @property
@@ -114,6 +119,22 @@ class ShardedTable(Storage):
 
     def local_shape(self) -> tuple[int, ...]:
         return self.place.local_shape
+
+    def is_offloaded(self) -> bool:
+        return offloaded.is_offloaded(self.local)
+
+    def cache(self, state: Sequence[Any] = ()) -> RowCache:
+        """Of an offloaded table. Once given an optimizer's `state`, it holds that too."""
+        values: Any = self.values()
+        cache = values._scratch.cache
+        if cache is not None and cache.holds(state):
+            return cache
+        shapes = [rectangle.shape for rectangle in self.rectangles]
+        if self.place.is_list:
+            shapes = [values.shape] * len(shapes)
+        if self.cache_counts is None:
+            self.cache_counts = Counts(len(shapes), values.device)
+        return cache_for(self.name, values, state, shapes, self.cache_counts)
 
     def label(self) -> str:
         engine = self.engine()
@@ -159,12 +180,13 @@ class ShardedTable(Storage):
 
     def bind(self, parameter: Any) -> None:
         """Take another Parameter, which has this table's place."""
+        local = self.place.kept(parameter._local)
         self._forget_shards()
         if hasattr(self, "parameter"):
             self.parameter._traced_as = None
         self.parameter = parameter
         parameter._place, parameter._link, parameter._traced_as = self.place, self.link, "weight"
-        parameter._rebind(parameter._local)
+        parameter._rebind(local)
         with private.no_overrides():
             private.attach_hooks(parameter)
         self._changed()
@@ -181,7 +203,7 @@ class ShardedTable(Storage):
 
     def rebind(self, local: torch.Tensor) -> None:
         self.settle()
-        before = self.local
+        before, local = self.local, self.place.kept(local)
         if (local.dtype, local.device) != (before.dtype, before.device):
             self._forget_shards()
             self.parameter._rebind(local)
@@ -193,10 +215,11 @@ class ShardedTable(Storage):
             if (readers := self.link.readers()) is not None:
                 readers.follow_values()
 
-    def reshard(self, grid: Grid, local: torch.Tensor) -> None:
+    def reshard(self, place: Place, local: torch.Tensor) -> None:
         """Take this rank's values in another layout. The Parameter stays the same object."""
         self._forget_shards()
-        self._set_grid(grid)
+        self.offload = place.offload
+        self._set_grid(place.grid)
         self.parameter._local = local
         self.bind(self.parameter)
 
@@ -206,6 +229,11 @@ class ShardedTable(Storage):
 
     def _changed(self) -> None:
         self.group.use_device(self.local.device)
+        if (counts := self.cache_counts) is not None:
+            form = len(counts.values), counts.values.device
+            self.cache_counts = (
+                counts if form == (len(self.rectangles), self.local.device) else None
+            )
         for watcher in filter(None, (reference() for reference in self.watchers)):
             watcher(self)
 
@@ -221,7 +249,7 @@ class ShardedTable(Storage):
         ]
 
     def __getstate__(self) -> dict[str, Any]:
-        names = "name", "rows", "dim", "group", "origin", "mean", "grid", "parameter"
+        names = "name", "rows", "dim", "group", "origin", "mean", "offload", "grid", "parameter"
         state = {name: getattr(self, name) for name in names}
         return state | {"format": PICKLE_FORMAT, "seed": self.seed, "updates": self.updates}
 
@@ -237,6 +265,7 @@ class ShardedTable(Storage):
         for name in ("name", "rows", "dim", "group", "origin", "mean"):
             setattr(self, name, state[name])
         self._seed, self._updates = state["seed"], state["updates"]
+        self.offload = state.get("offload")
         self._start_unlinked()
         self._set_grid(state["grid"])
         if isinstance(parameter := state["parameter"], ShardedTensor):  # from a deep copy

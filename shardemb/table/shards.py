@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from shardemb import _C
 from shardemb.layout import grid as grids
-from shardemb.layout.table import sum_dtype
+from shardemb.layout.table import TABLE_DTYPES, sum_dtype
+from shardemb.table import cache
 from shardemb.table.sharded_table import ShardedTable
 from shardemb.table.storage import MAX_SLOTS, MappedStorage
 
@@ -64,6 +65,13 @@ class Shards:
         for number, shard in enumerate(self.local):
             self.of_table[shard.table].append(number)
         self.has_cuts = any(self.cut)
+        self.offloaded = {n: t for n, t in enumerate(tables) if t.is_offloaded()}
+        self._stand_ins = {
+            dtype: torch.empty(0, dtype=dtype, device=self.device)
+            for dtype in TABLE_DTYPES
+            if self.offloaded
+        }
+        self._listed: dict[tuple[cache.RowCache, ...], list[torch.Tensor]] = {}
         self._capacities: list[int] | None = None
         self.follow_capacities()
 
@@ -78,15 +86,35 @@ class Shards:
             self._capacities = capacities
 
     def values(self) -> list[torch.Tensor]:
-        """Each table's rows."""
-        return [t.values() for t in self.tables] if self.mapped else self.locals
+        """Each table's rows, but for those that an op gets through `caches`."""
+        if not self.mapped and not self.offloaded:
+            return self.locals
+        return self.unless_offloaded([t.values() for t in self.tables], range(len(self.tables)))
+
+    def unless_offloaded(self, tensors: list[Any], tables: Iterable[int]) -> list[torch.Tensor]:
+        pairs = zip(tables, tensors, strict=False)
+        return [self._stand_ins[own.dtype] if n in self.offloaded else own for n, own in pairs]
+
+    def caches(self, tables: Iterable[int], changes: bool = False) -> list[torch.Tensor]:
+        """The `offloaded` of the next op, which is on these tables."""
+        caches = {
+            self.of_table[n][0]: self.offloaded[n].cache()
+            for n in tables
+            if n in self.offloaded and self.of_table[n]
+        }
+        for own in caches.values():
+            own.use(changes)
+        if (key := tuple(caches.values())) not in self._listed:
+            current = (k for k in self._listed if not any(own.is_released for own in k))
+            self._listed = {k: self._listed[k] for k in current} | {key: cache.listed(caches)}
+        return self._listed[key]
 
     def slot_versions(self) -> list[int]:
         return [table.version for table in self.mapped.values()]
 
     def for_lookup(self, most_ids: int, initial: bool) -> tuple[list[Any], ...]:
         """The `tables`, `maps` and `keyed` of an op that reads rows."""
-        if not self.mapped:
+        if not self.mapped and not self.offloaded:
             return self.locals, [], []
         mapped = self.mapped.values()
         numbers = [most_ids, initial, *itertools.chain(*(table.initial_rows() for table in mapped))]

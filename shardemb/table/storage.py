@@ -17,10 +17,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from shardemb.layout.grid import Grid
 from shardemb.table.blocks import Spread
 from shardemb.tensor.move import Move
-from shardemb.tensor.place import Kind
+from shardemb.tensor.place import Kind, Place
 
 # Tensors by name: a table's entries in a state dict, or an optimizer's state for a table.
 Named = dict[str, torch.Tensor]
@@ -110,9 +109,9 @@ class Storage(ABC):
 
     @abstractmethod
     def plan_reshard(
-        self, move: Move, grid: Grid, state: Sequence[Any]
+        self, move: Move, place: Place, state: Sequence[Any]
     ) -> Callable[[int], tuple[list[Any], Commit]]:
-        """The result is collective. Given `max_bytes`, it gives `state` under `grid`."""
+        """The result is collective. Given `max_bytes`, it gives `state` in the new `place`."""
 
     @abstractmethod
     def forms(self) -> dict[str, Form]:

@@ -15,11 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardemb.runtime import private
+from shardemb.runtime import offloaded, private
 from shardemb.tensor import operands
+from shardemb.tensor.place import Place
 from shardemb.tensor.rules import COPIES, Args, Kwargs, Rule, is_elementwise_over_lists, name_of
 from shardemb.tensor.sharded import Sharded, ShardedTensor, ShardedView, refusal
 from shardemb.tensor.writing import run_gathered, write_to_view
+
+_STAY_OFFLOADED = "clone", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like"
 
 
 @functools.cache
@@ -41,7 +44,24 @@ def _out_of_place(op: Any, args: Args, kwargs: Kwargs) -> Any:
         kwargs = {
             k: v for k, v in kwargs.items() if k != "memory_format" and v is not torch.strided
         }
+    if like._place.offload is not None and name_of(op) in _STAY_OFFLOADED:
+        return _wrapped(_offloaded_like(op, local, kwargs, like._place), like)
     return _wrapped(op(*local, **kwargs), like)
+
+
+def _offloaded_like(op: Any, args: Args, kwargs: Kwargs, place: Place) -> Tensor:
+    """A copy, a cast or an optimizer's new state must not take the device's memory either."""
+    x, name = args[0], name_of(op)
+    is_temporary = offloaded.in_effect(place.offload, x.device) and not offloaded.is_offloaded(x)
+    if is_temporary or x.is_sparse:
+        return op(*args, **kwargs)
+    sample = op(x.new_empty(1), *args[1:], **kwargs)
+    if not offloaded.in_effect(place.offload, sample.device):
+        return op(*args, **kwargs)
+    result = offloaded.zeros(x.shape, sample.dtype, sample.device, place.offload)
+    if name in ("empty_like", "zeros_like"):
+        return result
+    return result.copy_(sample if name.endswith("_like") else x)
 
 
 def _in_place(op: Any, args: Args, kwargs: Kwargs) -> Any:

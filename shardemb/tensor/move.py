@@ -14,6 +14,7 @@ import torch
 
 from shardemb.layout.grid import Cell, Grid, Rectangle, cells, is_replicated, rectangles_of
 from shardemb.runtime.group import Group
+from shardemb.runtime.offloaded import is_offloaded
 from shardemb.uneven import pack_ops
 
 # A table may not fit on a device whole, so by default no more than this passes through at once.
@@ -182,7 +183,8 @@ def _byte_views(segments: Sequence[Sequence[_Part]], spans: Sequence[range]) -> 
 
 
 def _copy(views: Sequence[torch.Tensor], buffer: torch.Tensor, packing: bool) -> None:
-    if any(view.device != buffer.device for view in views):  # such as a CPU table under NCCL
+    # Such as a CPU table under NCCL.
+    if any(view.device != buffer.device or is_offloaded(view) for view in views):
         for view, flat in zip(views, buffer.split([view.numel() for view in views]), strict=True):
             place = flat.view(view.shape)
             target, source = (place, view) if packing else (view, place)

@@ -69,7 +69,7 @@ def in_layout_of(like: ShardedTensor, values: torch.Tensor, operation: str) -> t
 
 def own_part(values: torch.Tensor, place: Place, device: torch.device) -> ShardedTensor:
     """Local. A copy of this rank's part of a whole tensor that every rank has."""
-    local = memory.zeros(place.local_shape, values.dtype, device)
+    local = place.zeros(values.dtype, device)
     return ShardedTensor(local.copy_(place.cut(values.detach())), place)
 
 

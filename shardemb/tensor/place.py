@@ -11,6 +11,8 @@ import torch
 
 from shardemb.layout import grid as grids
 from shardemb.layout.grid import Grid, Rectangle
+from shardemb.layout.table import Offload
+from shardemb.runtime import offloaded
 from shardemb.runtime.group import Group
 
 
@@ -36,6 +38,8 @@ class Place:
     kind: Kind = Kind.TABLE
     name: str = dataclasses.field(default="", compare=False)  # of the table, for messages
     mean: bool = dataclasses.field(default=True, compare=False)  # gradients are averaged, not added
+    # Of the table and its optimizer state, but not of what is computed from them.
+    offload: Offload | None = dataclasses.field(default=None, compare=False)
 
     @cached_property
     def rectangles(self) -> list[Rectangle]:
@@ -97,12 +101,24 @@ class Place:
                 [min(size, 1) for size in blocks] if dim in dims else blocks
                 for dim, blocks in enumerate((self.grid.rows, self.grid.columns))
             )
-            self._reduced[dims] = self.replace(grid=Grid(rows, columns, self.grid.owners))
+            self._reduced[dims] = self.replace(
+                grid=Grid(rows, columns, self.grid.owners), offload=None
+            )
         return self._reduced[dims]
 
     @cached_property
     def _reduced(self) -> dict[tuple[int, ...], Place]:
         return {}
+
+    def zeros(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """This rank's values for the table or its state."""
+        return offloaded.zeros(self.local_shape, dtype, device, self.offload)
+
+    def kept(self, local: torch.Tensor) -> torch.Tensor:
+        """Such values where they belong: the same tensor, or a copy that is or isn't offloaded."""
+        if offloaded.offload_of(local) == offloaded.in_effect(self.offload, local.device):
+            return local
+        return offloaded.zeros(local.shape, local.dtype, local.device, self.offload).copy_(local)
 
     def parts(self, local: torch.Tensor) -> list[torch.Tensor]:
         """A view of `local` for each rectangle, as a matrix."""

@@ -21,7 +21,7 @@ from typing import Any, Protocol
 
 import torch
 
-from shardemb.runtime import private, tracing
+from shardemb.runtime import offloaded, private, tracing
 from shardemb.tensor import whole
 from shardemb.tensor.place import Kind, Place
 from shardemb.tensor.rules import FUNCTIONS, OPS, Args, Kwargs
@@ -213,7 +213,7 @@ class ShardedTensor(Sharded):
         values = self._local
         if not place.is_list and values.shape != place.shape:
             values = whole.gather(values.to_dense(), place)  # from its own blocks, so it is local
-        plain = self._like_self(values.detach())
+        plain = self._like_self(offloaded.on_device(values).detach())
         vars(plain).update(attributes_of(self))
         return plain.__reduce_ex__(protocol)
 

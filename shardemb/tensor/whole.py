@@ -13,7 +13,6 @@ import torch
 from shardemb.layout import grid as grids
 from shardemb.layout.grid import Grid, Rectangle
 from shardemb.layout.table import sum_dtype
-from shardemb.runtime import memory
 from shardemb.tensor.move import BUFFER_BYTES, Move
 from shardemb.tensor.place import Kind, Place
 from shardemb.uneven.tensors import exchange_tensors
@@ -28,7 +27,7 @@ def plan_move(
     move: Move, local: torch.Tensor, old: Place, new: Place, device: torch.device | None = None
 ) -> torch.Tensor:
     """The tensor that `move` will fill with this rank's values in the `new` place."""
-    target = memory.zeros(new.local_shape, local.dtype, device or local.device)
+    target = new.zeros(local.dtype, device or local.device)
     is_rowwise = old.kind is Kind.ROWS
     move.add(old.parts(local), old.grid, new.parts(target), new.grid, local.dtype, is_rowwise)
     return target

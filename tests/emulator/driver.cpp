@@ -20,11 +20,32 @@ CUresult valid_if(bool condition) { return condition ? CUDA_SUCCESS : CUDA_ERROR
 size_t size_of_file(int file) { return lseek(file, 0, SEEK_END); }
 
 int64_t held = 0, room = INT64_MAX;
+int64_t pinned_bytes = 0, most_pinned = INT64_MAX;
+std::map<void*, size_t> pinned;
 
 }  // namespace
 
 EMULATOR_EXPORT int64_t emulator_held_bytes() { return held; }
 EMULATOR_EXPORT void emulator_limit_pieces(int64_t bytes) { room = bytes; }
+EMULATOR_EXPORT int64_t emulator_pinned_bytes() { return pinned_bytes; }
+EMULATOR_EXPORT void emulator_limit_pinned(int64_t bytes) { most_pinned = bytes; }
+
+cudaError_t cudaHostRegister(void* memory, size_t size, int) {
+  if (static_cast<int64_t>(size) > most_pinned - pinned_bytes) return cudaErrorMemoryAllocation;
+  pinned_bytes += pinned[memory] = size;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  pinned_bytes -= pinned.at(memory);
+  pinned.erase(memory);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostGetDevicePointer(void** reached, void* memory, int) {
+  *reached = pinned.count(memory) ? memory : nullptr;
+  return cudaSuccess;
+}
 
 CUresult cuMemGetAllocationGranularity(size_t* unit, const CUmemAllocationProp*, int) {
   *unit = kUnit;

@@ -114,7 +114,7 @@ def test_the_planner_predicts_the_bytes_of_a_step(on, sharding, static):
         plan = plan_tables(
             [table], 3, batch_size=1024, optimizer="sgd", static_shapes=static, fixed=fixed
         )
-        buffers = sum(memory for memory, _ in estimates_of(plan)) - rows * 48 * table.dtype.itemsize
+        buffers = sum(rank.memory for rank in estimates_of(plan)) - rows * 48 * table.dtype.itemsize
         sent = bytes_of_a_step(on, module, {"t": ids})
         assert sent == pytest.approx(buffers * 2 / 3, rel=0.06), table
 

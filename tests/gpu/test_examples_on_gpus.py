@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from example_runs import example, figure, run_here
+from example_runs import example, figure, printed, run_here
 from workers import GPUS, on_ranks
 
 
@@ -42,3 +42,14 @@ def test_dlrm_has_the_unsharded_losses(on):
     assert "cuda" in output
     assert figure(output, "Largest loss difference") < 1e-5
     assert figure(output, "Largest weight difference") < 1e-4
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_dlrm_has_the_same_losses_and_weights_when_it_is_offloaded(on, tmp_path):
+    options = ["--max-rows", 200, "--batch-size", 200, "--steps", 4, "--test-batches", 1]
+    options += data_option("criteo_2000.csv")
+    homes = [[], ["--offload", tmp_path], *[["--offload", "cpu"]] * (on.device.type == "cuda")]
+    outputs = [run_here("dlrm", on, *options, *home) for home in homes]
+    for label in ("Training loss", "Weights digest"):
+        assert len({printed(output, label) for output in outputs}) == 1

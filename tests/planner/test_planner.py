@@ -34,15 +34,15 @@ def plan_for(tables, world_size, batch_size=1024, **options):
 
 
 def busiest(plan):
-    return max(cost for _, cost in estimates_of(plan))
+    return max(rank.cost for rank in estimates_of(plan))
 
 
 def imbalance(plan):
-    return busiest(plan) * plan.world_size / sum(cost for _, cost in estimates_of(plan))
+    return busiest(plan) * plan.world_size / sum(rank.cost for rank in estimates_of(plan))
 
 
 def fullest(plan):
-    return max(memory for memory, _ in estimates_of(plan))
+    return max(rank.memory for rank in estimates_of(plan))
 
 
 def weight_bytes(tables, plan, rank):
@@ -113,8 +113,8 @@ def test_the_cost_model_by_hand():
     wire = 200 * (10 * 4 + 4 + 2 * 256)
     lookups = 200 * 10 * (4 * 256 + 128)
     assert estimates_of(plan) == (
-        (0, 0),
-        (256_000 + wire, pytest.approx(wire / 2 / 200e9 + (wire + lookups) / 2e12 + 2 * 50e-9)),
+        (0, 0, 0),
+        (256_000 + wire, pytest.approx(wire / 2 / 200e9 + (wire + lookups) / 2e12 + 2 * 50e-9), 0),
     )
 
 

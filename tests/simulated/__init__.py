@@ -21,6 +21,8 @@ from shardemb.gradient.compact import CompactGradient
 from shardemb.lookup import engine, forward
 from shardemb.lookup.fusion import FusedLookup
 from shardemb.runtime import deferred, private
+from shardemb.runtime.offloaded import OffloadedTensor
+from shardemb.runtime.scratch import Scratch
 from shardemb.tensor.sharded import Sharded, whole_behind
 from simulated import autograd, graphs, memory, runtime, scripts
 from simulated.kernels import Kernels
@@ -92,8 +94,16 @@ def _package_patches(kernels):
         limit(ctypes.c_int64(min(memory.room(), 2**62)))
         return map_memory(*args)
 
+    def grow(own, size, grow=Scratch.grow):
+        grow(own, size)
+        if own.pinned:
+            with memory.unobserved():
+                memory.place(own.bytes.untyped_storage(), memory.CPU)
+
     return [
         (_C, "map_device_memory", map_if_it_fits),
+        (_C, "pin", functools.partial(kernels.emulate, _C.pin)),
+        (Scratch, "grow", grow),
         (_C, "capture_id", functools.partial(kernels.emulate, _C.capture_id)),
         # The bare emulator's tests have the sort that isn't made ahead.
         (forward, "_LEAST_BYTES_SORTED_AHEAD", 0),
@@ -141,6 +151,7 @@ def _torch_patches(tensors):
     run_backward = torch.autograd._engine_run_backward
     make_wrapper = torch.Tensor._make_wrapper_subclass
     make_anchor = engine.new_anchor
+    offloaded_dispatch = OffloadedTensor.__torch_dispatch__.__func__
     start_autocast = torch.autocast.__init__
 
     def backward(outputs, gradients, *args, **kwargs):
@@ -233,6 +244,7 @@ def _torch_patches(tensors):
         (engine, "new_anchor", new_anchor),
         (FusedLookup, "send", with_devices(FusedLookup.send)),
         *map(dispatch_with_devices, (Sharded, CompactGradient)),
+        (OffloadedTensor, "__torch_dispatch__", classmethod(with_devices(offloaded_dispatch))),
         (deferred, "_derive", with_devices(deferred._derive)),
         (torch.Tensor, "_make_wrapper_subclass", staticmethod(wrapper_subclass)),
         (torch.Tensor, "record_stream", record_stream),

@@ -25,6 +25,7 @@ HOST_PARTS = {
 }
 HOST_RESULTS = ("shardemb::pack_and_measure",)
 _COUNTERS = ("ids_served",)  # the arguments that our kernels only add to, atomically
+_CHANGE_ROWS = ("shardemb::update", "shardemb::renorm")
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 _WITHOUT_HOST_SCALARS = ("aten::cat", "aten::stack")
 # They read a size back, but have no tag that says so.
@@ -56,6 +57,9 @@ class Signature:
                 self.on_host.append((place, argument.name))
             written = argument.alias_info is not None and argument.alias_info.is_write
             (self.outputs if written else self.inputs).append((place, argument.name))
+        # Offloaded rows are on the host too. Kernels use those that are pinned, and the op waits
+        # for the GPU if any are not.
+        self.offloaded = [pair for pair in self.outputs if self.ours and pair[1] == "offloaded"]
         self.counters = [(at, name) for at, name in self.outputs if name in _COUNTERS]
         self.host_results = [
             result.name.startswith("host_") or self.name in HOST_RESULTS
@@ -182,6 +186,8 @@ class Kernels(TorchDispatchMode):
         read = _given(signature.inputs, args, kwargs)
         written = _given(signature.outputs, args, kwargs)
         placement = self.placement
+        far = [t for t in _given(signature.offloaded, args, kwargs) if device_of(t) == CPU]
+        written = [tensor for tensor in written if all(tensor is not other for other in far)]
         device = self._common_device(signature, args, kwargs, read, written)
         if placement and (placement.explicit or device is None):
             device = placement.device
@@ -192,14 +198,16 @@ class Kernels(TorchDispatchMode):
             read = []
         if kwargs.get("generator") is not None:
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-        if reason := _reason_to_wait(signature, args, kwargs):
+        is_on_disk = not all(map(memory.is_pinned, far[1:]))
+        if reason := "rows on a disk" if is_on_disk else _reason_to_wait(signature, args, kwargs):
             timeline.refuse_in_capture(reason)
         on_host = [tensor for tensor in read + written if device_of(tensor) == CPU]
         if on_host:
             memory.use_on_host(signature.name, on_host, [t for t in written if device_of(t) == CPU])
             read, written = ([t for t in ts if device_of(t) != CPU] for ts in (read, written))
-        run = functools.partial(self.emulate, op) if signature.ours else op
-        result = self._launch(run, signature, args, kwargs, device, read, written, kept=on_host)
+        (written if signature.name in _CHANGE_ROWS else read).extend(filter(memory.is_pinned, far))
+        run, kept = functools.partial(self.emulate, op) if signature.ours else op, on_host + far
+        result = self._launch(run, signature, args, kwargs, device, read, written, kept)
         if reason:
             timeline.drain(timeline.current_stream(device), reason)
         return result
