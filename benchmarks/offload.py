@@ -28,11 +28,13 @@ def run(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if not bench.on_cpu:
             return on_the_host(bench)
-        for case in ("onehot",) if bench.quick else ("tiny", "onehot", "multihot", "dcnv2"):
+        for case in ("onehot",) if bench.quick else ("tiny", "onehot", "narrow", "multihot"):
             if bench.wants(name := f"step {case} from the page cache"):
                 from_the_page_cache(bench, name, case, folder)
         if bench.wants(name := "step from a cold disk"):
             from_a_cold_disk(bench, name, folder)
+        if bench.wants(name := "building a table on a disk"):
+            building(bench, name, folder)
         # It takes minutes, and more of the disk than the machine has memory, so it must be named.
         name = "a table larger than the machine's memory"
         if (bench.filters or bench.quick) and bench.wants(name):
@@ -108,6 +110,28 @@ def from_a_cold_disk(bench: Bench, name: str, folder: str) -> None:
     for variant, times in {"the step": steps, "and its writes": whole}.items():
         timings = {who: Timing.of(own) for who, own in times.items()}
         bench.record(f"{name}, {variant}", timings, figure=SPEEDUP, target=10)
+
+
+def building(bench: Bench, name: str, folder: str) -> None:
+    """Both end with all their bytes on the disk."""
+    band, count = torch.randn(1 << (4 if bench.quick else 16), 128), 64
+
+    def ours(_: int) -> None:
+        table = shardemb.Embedding(count * len(band), band.shape[1], offload=folder)
+        write_out(folder)
+        del table
+
+    def plain(_: int) -> None:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.writelines([band.numpy()] * count)
+            file.flush()
+            os.fsync(file.fileno())
+
+    calls = {OURS: ours, "plain": plain}
+    times = {
+        who: Timing.of([bench.time(own, 0, 1) for _ in range(3)]) for who, own in calls.items()
+    }
+    bench.record(name, times, figure=Figure("ours ÷ writing and syncing"), target=1.5)
 
 
 def beyond_memory(bench: Bench, name: str, folder: str) -> None:

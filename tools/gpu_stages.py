@@ -179,6 +179,7 @@ class Stages:
             Commands([Step("bench gpu", [*command, "gpu"])], first=True),
             Commands([Step("bench pack", [*command, "pack"])], first=True),
             Commands([Step("bench host", [*command, "host"])]),
+            Commands([Step("bench offload", [*command, "offload"])]),
         ]
         # Ranks that share a GPU take turns on it, so their times would mean nothing.
         if self.gpus > 1:

@@ -34,7 +34,7 @@ from shardemb.table.blocks import Block, Spread
 VERSION = 3
 EXTRA = "shardemb/extra"
 # Whoever reads any part of a chunk holds all of it, so no chunk is much larger than this.
-_CHUNK_BYTES = 32 << 20
+_CHUNK_BYTES = 16 << 20
 _HASHED_AT_ONCE = 256 << 10
 _MOST_READERS = 3  # each holds its chunk twice
 _HASHES: dict[int, Any] = {16: xxhash.xxh3_128, 32: hashlib.sha256}  # by the checksum's length

@@ -32,7 +32,8 @@ def draw(plan: Plan, path: Path, memory: int | None = None) -> list[str]:
     with rc_context({"text.parse_math": False, "svg.hashsalt": "shardemb", "font.size": 9}):
         charts = 6 if plan.offloaded else 4
         figure = Figure(figsize=(14, charts + 0.6 + 1.9 * lines), dpi=110, layout="constrained")
-        figure.suptitle("     ".join(summary(plan)), fontsize=12)
+        heading = summary(plan)
+        figure.suptitle("\n".join(["     ".join(heading[:3]), *heading[3:]]), fontsize=12)
         halves = figure.add_gridspec(2, 1, height_ratios=[charts, 0.4 + 1.9 * lines])
         top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
         _draw_ranks(top, plan, memory)

@@ -94,3 +94,11 @@ def test_draws_the_plan(run, monkeypatch):
         assert text in picture
     assert run("tables.csv --ranks 200 --picture layout.png")[0] == 0
     assert Path("layout.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_shows_where_each_table_lives(run):
+    pytest.importorskip("matplotlib")
+    status, out, _ = run("tables.csv --ranks 2 --memory 2GB --host-memory 1TB --picture layout.svg")
+    assert status == 0 and "On the host: 1 table, up to 10.3 GB per rank" in out
+    picture = Path("layout.svg").read_text(encoding="utf-8")
+    assert all(text in picture for text in ("on the host", "on the device", "host memory"))

@@ -45,6 +45,7 @@ def test_about_as_few_rows_cross_the_bus_as_with_an_ideal_lru_cache(on):
         while len(recent) > rows // 10:
             recent.popitem(last=False)
             ideal += 1
+    print(f"{crossings(module) / ideal:.3f} times the ideal")
     assert 0.9 * ideal < crossings(module) <= 1.1 * ideal
 
 

@@ -8,6 +8,7 @@ from workers import on_ranks
 import shardemb
 from shardemb import Grid, Table
 from shardemb.checkpoint.names import distinct_tables, named_tables
+from shardemb.layout.plan import estimates_of
 from shardemb.planner.make_plan import _measured_loads
 from shardemb.planner.tables import plan_tables
 
@@ -101,3 +102,50 @@ def test_measured_loads_rebalance_a_running_model(on):
     shardemb.reshard(model, shardemb.make_plan(model, 2, batch_size=1024, measured=True))
     assert imbalance() < 1.15
     assert sum(table.grid == layout[name] for name, table in named_tables(model).items()) >= 2
+
+
+LARGE = [
+    Table("hot", 10_000_000, 128, ids_per_sample=50),
+    Table("cold", 20_000_000, 128),
+    Table("warm", 20_000_000, 128, ids_per_sample=5),
+    shardemb.KeyedTable("keys", 128, expected_keys=1_000_000, ids_per_sample=3),
+]
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize(
+    ("memory", "host_memory", "offloaded"),
+    [
+        (30e9, 30e9, ()),
+        (20e9, 30e9, ("cold",)),
+        (12e9, 30e9, ("cold", "warm")),
+        (13.5e9, 16e9, ("hot", "cold", "keys")),
+    ],
+)
+def test_the_tables_with_the_fewest_ids_per_byte_go_to_the_host(
+    ranks, memory, host_memory, offloaded
+):
+    limits = {"memory": memory / ranks, "host_memory": host_memory / ranks}
+    plan = shardemb.make_plan(LARGE, ranks, batch_size=64, **limits)
+    assert plan.offloaded == offloaded
+    on_host = sum(table.rows * 516 for table in LARGE if table.name in offloaded)
+    assert sum(rank.host_memory for rank in estimates_of(plan)) == on_host
+    assert max(rank.memory for rank in estimates_of(plan)) <= limits["memory"]
+    read = shardemb.Plan.from_json(plan.to_json())
+    assert (read, str(read)) == (plan, str(plan))
+    assert (" host\n" in f"{plan}\n") == ('"version": 2' in plan.to_json()) == bool(offloaded)
+
+
+def test_an_offloaded_table_is_charged_its_cache_and_must_fit_the_host():
+    def fullest(**options):
+        table = Table("a", 10_000_000, 128, ids_per_sample=0, **options)
+        plan = shardemb.make_plan([table], 2, batch_size=1, host_memory="3GB")
+        return max(rank.memory for rank in estimates_of(plan))
+
+    assert fullest(offload="cpu") == pytest.approx(500_000 * (516 + 8))
+    assert fullest(offload="cpu", cache="1GB") == pytest.approx(1e9)
+    assert fullest(offload="/scratch", cache=0) == 0
+    with pytest.raises(ValueError, match="need 5.16 GB of host memory per rank"):
+        fullest(offload="cpu", dtype=torch.float64)
+    with pytest.raises(ValueError, match="don't fit on 1 rank"):
+        shardemb.make_plan(LARGE, 1, batch_size=1, memory="2GB", host_memory="1TB")
