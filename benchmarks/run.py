@@ -58,6 +58,7 @@ SUITES = {
     "fuse": Suite("converted modules with and without fuse, against a collection", ranks=2),
     "exchange": Suite("all_to_all against padding", ranks=2),
     "saving": Suite("save, export and async_save against the disk and a copy", ranks=2),
+    "deltas": Suite("tracking against a plain step, and a delta against a whole export"),
     "reshard": Suite("reshard against a bare all-to-all and TorchRec", ranks=2),
 }
 

@@ -1,6 +1,6 @@
 """Score Criteo's held-out rows with an exported DLRM, using only torch and safetensors.
 
-python examples/score.py model.safetensors CRITEO_FILE ...
+python examples/score.py model.safetensors CRITEO_FILE ... [--deltas FILE ...]
 """
 
 import argparse
@@ -10,10 +10,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import torch.nn.functional as F
 from criteo_file import CATEGORIES, as_tensors, rows_of
 from dlrm_model import DLRM
+from follow import follow
 from metrics import auc
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from textfile import InputError
 from torch import nn
 
@@ -51,12 +53,14 @@ class ExportedTables(nn.Module):
 @torch.no_grad()
 def main(args: argparse.Namespace) -> None:
     try:
-        with safe_open(args.model, "pt") as file:
-            state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            tables = ExportedTables(state, (file.metadata() or {}).get("quantize"))
+        state, metadata = follow(args.model, args.deltas)
+        tables = ExportedTables(state, metadata.get("quantize"))
+    except ValueError as error:
+        raise InputError(error) from None
     except (OSError, KeyError, SafetensorError) as error:
+        files = " with ".join(map(str, [args.model, *args.deltas]))
         raise InputError(
-            f"{args.model} is not a DLRM that was exported from Criteo files: {error}"
+            f"{files} is not a DLRM that was exported from Criteo files: {error}"
         ) from None
     model = DLRM(tables, len(CATEGORIES), len(state["bottom.2.bias"]))
     model.load_state_dict({k: v for k, v in state.items() if not k.startswith("tables.")})
@@ -68,13 +72,15 @@ def main(args: argparse.Namespace) -> None:
     logits, labels = torch.cat(scored, 1)
     if len(labels.unique()) < 2:
         raise InputError("there are too few held-out rows for an AUC")
+    print(f"Held-out loss: {F.binary_cross_entropy_with_logits(logits, labels):.4f}")
     print(f"Held-out AUC: {auc(logits, labels):.4f} ({len(labels):,} samples)")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="what dlrm.py --export wrote")
+    parser.add_argument("model", type=Path, help="an export of dlrm.py or daily.py")
     parser.add_argument("data", type=Path, nargs="+", help="Criteo files")
+    parser.add_argument("--deltas", type=Path, nargs="+", default=[], help="to apply, in order")
     try:
         main(parser.parse_args())
     except InputError as error:

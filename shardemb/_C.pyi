@@ -71,6 +71,7 @@ class TableGrid:
         path: Path,
         keyed: bool = False,
         slots: int = 0,
+        padding_key: int | None = None,
     ) -> None: ...
 
 class FeatureOptions:

@@ -19,6 +19,7 @@ from shardemb.nn.embedding import Embedding, EmbeddingBag
 from shardemb.optim.clip import clip_grad_norm_
 from shardemb.optim.scaler import GradScaler
 from shardemb.planner.make_plan import make_plan, plan_of
+from shardemb.serving.delta import apply_delta, track_changes
 from shardemb.serving.export import export
 from shardemb.serving.unshard import unshard
 from shardemb.uneven.all_to_all import all_to_all
@@ -42,6 +43,7 @@ __all__ = [
     "Table",
     "all_gather",
     "all_to_all",
+    "apply_delta",
     "async_save",
     "clip_grad_norm_",
     "data_parallel",
@@ -61,6 +63,7 @@ __all__ = [
     "save",
     "split_batch",
     "table_parameters",
+    "track_changes",
     "unpack",
     "unshard",
 ]

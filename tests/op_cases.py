@@ -6,6 +6,7 @@ through the messages that ranks exchange, so one rank reaches nearly all of the 
 
 import functools
 import random
+import tempfile
 from itertools import pairwise
 
 import torch
@@ -23,6 +24,7 @@ from shardemb import (
     clip_grad_norm_,
     full_state_dict,
     optim,
+    track_changes,
 )
 from shardemb.tensor.sharded import ShardedTensor
 
@@ -266,3 +268,14 @@ def train_keyed(device, dtype=torch.float32, alone=None):
     optimizer.load_state_dict(optimizer.state_dict())
     tables.evict("t", idle_steps=9)  # which finds the state's slots again
     return [weights.grad, *full_state_dict(tables).values()]
+
+
+def train_offloaded(device, dtype=torch.float32, alone=None):
+    """Calls each op on a table on a disk, whose changes are tracked."""
+    spec = Table("t", 12, 19, dtype=dtype, offload=tempfile.gettempdir())
+    tables = EmbeddingCollection([spec], device=device, seed=0, group=alone)
+    optimizer, ids = optim.Adagrad(tables.parameters()), torch.tensor([0, 11, 0], device=device)
+    track_changes(tables)
+    tables(tables.prefetch({"t": ids})).values.sum().backward()
+    optimizer.step()
+    return [tables.local_shards("t")[0].values[ids]]

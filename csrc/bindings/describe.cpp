@@ -49,10 +49,15 @@ void define_descriptions(py::module_& module) {
       .value("SUMMED", Path::Summed)
       .value("MIRRORED", Path::Mirrored);
   py::class_<TableGrid>(module, "TableGrid", local)
-      .def(py::init<std::vector<int64_t>, std::vector<int64_t>, std::vector<int32_t>, DType, Path,
-                    bool, int64_t>(),
+      .def(py::init([](std::vector<int64_t> rows, std::vector<int64_t> columns,
+                       std::vector<int32_t> owners, DType type, Path path, bool keyed,
+                       int64_t slots, std::optional<int64_t> padding_key) {
+             const PaddingKey padding{padding_key.value_or(0), padding_key.has_value()};
+             return TableGrid{rows, columns, owners, type, path, keyed, slots, padding};
+           }),
            py::arg("rows"), py::arg("columns"), py::arg("owners"), py::arg("dtype"),
-           py::arg("path"), py::arg("keyed") = false, py::arg("slots") = 0);
+           py::arg("path"), py::arg("keyed") = false, py::arg("slots") = 0,
+           py::arg("padding_key") = py::none());
   py::class_<FeatureOptions>(module, "FeatureOptions", local)
       .def(py::init<int32_t, bool, bool, int64_t, int32_t>(), py::arg("table"), py::arg("pooled"),
            py::arg("mean"), py::arg("padding"), py::arg("output"));

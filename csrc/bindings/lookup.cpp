@@ -45,11 +45,16 @@ MaybeTensor serve(const Handle& lookup, int64_t tag, const MaybeTensor& report,
     const int64_t jobs = int64_t{call.route.host.strips.size} + incoming.segments;
     slots = call.empty(4 * (jobs + 1 + call.tables().most_ids), aoti_torch_dtype_uint8());
   }
+  // If a table is keyed, the counts of unknown keys follow those of all ids.
+  const int64_t shards = call.route.host.shard_count;
+  const Buffer counts = call.output(ids_served, "ids_served");
+  int64_t* const served = counts.array<int64_t>(shards);
   const ServeArguments arguments{
       call.tables(),
       outputs.in(call.uploaded),
       call.bytes,
-      call.output(ids_served, "ids_served").array<int64_t>(call.route.host.shard_count),
+      served,
+      counts.size >= 2 * shards ? served + shards : nullptr,
       tag,
       in_units(call.exchange(sent, received)),
       receive(call, incoming, tag, report, entries),

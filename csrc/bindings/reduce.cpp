@@ -142,11 +142,12 @@ void row_norms(const Handle& sum, const MaybeTensor& out_order, const Ints& chos
 
 void renorm(const Handle& sum, const MaybeTensor& out_order, const Ints& chosen,
             const Tensors& tables, const Tensor& norms, const Ints& room,
-            const MaybeTensor& received, double power, double limit,
-            const MaybeTensors& offloaded) {
+            const MaybeTensor& received, double power, double limit, const MaybeTensors& offloaded,
+            const std::optional<Handle>& stamps) {
   sum_columns(sum, norms, room, received, std::isinf(power));
   ReduceCall reduce(sum, out_order, chosen);
   reduce.use_tables(tables, true, offloaded);
+  reduce.use_stamps(stamps);
   const Buffer given = reduce.input(norms, "norms");
   reduce.use_room(given.reals(0, 0, reduce.shards.host.wide), given.size, room);
   reduce.call.options.power = power;
@@ -176,7 +177,8 @@ void update(const Handle& sum, const MaybeTensor& out_order, const Ints& chosen,
             const Tensors& tables, const MaybeTensor& squares, const Ints& room,
             const MaybeTensor& received, const Tensors& state, const Tensors& keys,
             const Tensor& noise, const std::string& rule, const std::vector<double>& options,
-            const MaybeTensor& lr_tensor, const MaybeTensor& skip, const MaybeTensors& offloaded) {
+            const MaybeTensor& lr_tensor, const MaybeTensor& skip, const MaybeTensors& offloaded,
+            const std::optional<Handle>& stamps) {
   require(options.size() == 6, "there are six options");
   const double scale = options[0], weight_decay = options[1], lr = options[2], eps = options[3];
   const double beta1 = options[4], beta2 = options[5];
@@ -188,6 +190,7 @@ void update(const Handle& sum, const MaybeTensor& out_order, const Ints& chosen,
                                                                            : 2;
   require(state.size() == kinds * count, "each table needs ", kinds, " tensors of state");
   reduce.use_tables(tables, true, offloaded);
+  reduce.use_stamps(stamps);
   for (const OffloadedShard& own : reduce.offloaded.shards()) {
     const ShardInfo& shard = shard_at(reduce.shards, own.shard);
     const int64_t width = epilogue == Epilogue::RowwiseAdagrad ? 1 : shard.width;
@@ -266,6 +269,7 @@ Tensor list_rows(const Tensor& host_shards, const Tensor& device_shards, const I
 
 #define SUM "(Tensor?[] sum, Tensor(o!)? out_order, int[] chosen, "
 #define OFFLOADED ", Tensor(f!)[]? offloaded=None) -> ()"
+#define CHANGED ", Tensor(f!)[]? offloaded=None, Tensor(s!)?[]? stamps=None) -> ()"
 
 [[maybe_unused]] const bool defined[] = {
     define_op("find_slots(Tensor?[] sum, int[] chosen, Tensor[] maps, Tensor?[] looked_up, "
@@ -281,12 +285,12 @@ Tensor list_rows(const Tensor& host_shards, const Tensor& device_shards, const I
               "float scale, float weight_decay, Tensor(b!)? sent, Tensor(c!)? received" OFFLOADED,
               TORCH_BOX(&row_norms)),
     define_op("renorm" SUM "Tensor(a!)[] tables, Tensor(b!) norms, int[] room, Tensor? received, "
-              "float power, float limit" OFFLOADED,
+              "float power, float limit" CHANGED,
               TORCH_BOX(&renorm)),
     define_op("add_rows" SUM "Tensor(a!)[] targets, float scale) -> ()", TORCH_BOX(&add_rows)),
     define_op("update" SUM "Tensor(a!)[] tables, Tensor(b!)? norms, int[] room, Tensor? received, "
               "Tensor(c!)[] state, Tensor[] keys, Tensor(d!) noise, str rule, float[] options, "
-              "Tensor? lr_tensor, Tensor? skip" OFFLOADED,
+              "Tensor? lr_tensor, Tensor? skip" CHANGED,
               TORCH_BOX(&update)),
     define_op("list_rows(Tensor host_shards, Tensor shards, int[] numbers, Tensor[] ids, "
               "Tensor[] rows, Tensor[] uses) -> Tensor",

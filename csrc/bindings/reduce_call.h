@@ -96,6 +96,18 @@ class ReduceCall : public Call {
     });
   }
 
+  // For each of the op's tables: if it is tracked, its rows' stamps and then the present period.
+  void use_stamps(const std::optional<Handle>& stamps) {
+    if (!stamps) return;
+    for_each_chosen(stamps->size(), [&](size_t at, ReduceTable& table, const TableInfo& info) {
+      if (!(*stamps)[at]) return;
+      const Buffer given = output(*(*stamps)[at], "stamps");
+      auto* const by_row = static_cast<int32_t*>(given.range(0, info.rows + 1, DType::I32));
+      stamps_.resize(tables.size());
+      stamps_[&table - tables.data()] = {by_row, by_row + info.rows};
+    });
+  }
+
   // Values by ordinal, each shard's after those of the one before it.
   void use_room(const Reals& values, int64_t size, const Ints& room) {
     require(static_cast<int64_t>(room.size()) == call.shard_count, "each shard needs its room");
@@ -121,6 +133,7 @@ class ReduceCall : public Call {
     const auto dropped_list = blob.add(dropped_);
     const auto table_list = blob.add(tables);
     const auto key_list = blob.add(keys);
+    const auto stamp_list = blob.add(stamps_);
     const auto ordinal_list = blob.add(by_ordinal);
     offloaded.add_to(blob);
     const char* const uploaded = upload(std::move(blob));
@@ -129,6 +142,7 @@ class ReduceCall : public Call {
     call.dropped = dropped_.empty() ? nullptr : dropped_list.in(uploaded);
     call.tables = table_list.in(uploaded);
     call.keys = keys.empty() ? nullptr : key_list.in(uploaded);
+    call.stamps = stamps_.empty() ? nullptr : stamp_list.in(uploaded);
     call.by_ordinal = by_ordinal.empty() ? nullptr : ordinal_list.in(uploaded);
     return uploaded;
   }
@@ -145,6 +159,7 @@ class ReduceCall : public Call {
   Ints chosen_;
   std::vector<Gradient> gradients_;
   std::vector<uint8_t> dropped_;
+  std::vector<Stamps> stamps_;
 };
 
 }  // namespace shardemb

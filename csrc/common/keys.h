@@ -21,6 +21,15 @@ struct alignas(16) MapEntry {
 
 constexpr int32_t kNotStored = -1;
 constexpr int32_t kNoEntry = -2;
+constexpr int32_t kPaddingSlot = INT32_MAX;  // beyond any table's slots
+
+// No key is reserved, so there is none that could mean "none".
+struct PaddingKey {
+  int64_t key;
+  bool is_set;
+
+  SHARDEMB_INLINE bool is(int64_t other) const { return is_set && other == key; }
+};
 
 // Open addressing with linear probing, at most two thirds full. A key's search starts at a group of
 // four entries, which fill a cache line and are compared without a branch. Even at that load, about

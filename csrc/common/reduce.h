@@ -65,6 +65,12 @@ struct ReduceTable {
   int64_t* step;       // for the optimizers, which add 1 to it first
 };
 
+// For each row of a table, the period in which it last changed. Null if that is not tracked.
+struct Stamps {
+  int32_t* by_row;
+  const int32_t* period;  // the present one
+};
+
 // Where a shard's results by ordinal go, or where RowwiseAdagrad finds its rows' sums of g * g.
 struct TouchedArrays {
   void* values;  // Coalesce: of the sums' type. Otherwise of the type of `Reduction::norms`
@@ -104,6 +110,8 @@ struct ReduceShard {
   void* out_values;
   int64_t* out_rows;
   const int64_t* keys;
+  int32_t* stamps;  // or null
+  int32_t period;
 
   // What a row's rounding noise is drawn from.
   SHARDEMB_INLINE int64_t id_of(uint32_t row) const {
@@ -143,6 +151,7 @@ struct Reduction {
   const TouchedArrays* by_ordinal;  // for each shard, or null
   Reals norms;                      // without `by_ordinal`, a shard's start where its entries do
   Noise* noise;                     // for each table
+  const Stamps* stamps;             // for each table, or null
   const double* factors;  // for each table, or null: what clipping and unscaling multiplied by
   const int64_t* skip;    // if present and not zero, the call changes nothing
   bool into_sums;         // `tables` are not the tables, but buffers of the type of `norms`
@@ -184,6 +193,10 @@ struct Reduction {
       own.noise = noise[info.table];
       own.step = *table.step;
       if (keys) own.keys = keys[info.table];
+    }
+    if (stamps && stamps[info.table].by_row) {
+      own.stamps = stamps[info.table].by_row + info.state_at;
+      own.period = *stamps[info.table].period;
     }
     const bool by_row = options.epilogue != Epilogue::Adagrad && options.epilogue != Epilogue::Adam;
     const int64_t state_at = (by_row ? info.state_at : info.at) * (own.type == DType::F64 ? 8 : 4);

@@ -140,7 +140,7 @@ struct SelectJob {
 struct CountJob {
   Scores scores;
   Exclusions exclusions;
-  const int64_t* targets;
+  const int64_t* targets;  // ~row for one that is not among these rows, but would come before that
   const double* target_scores;
   int64_t* counts;
 };
@@ -149,17 +149,18 @@ struct CountJob {
 template <class S>
 struct Target {
   S score;
-  int32_t place;
+  int32_t place, own;  // `own` is -1 if it has no row
 
   SHARDEMB_INLINE Target(const CountJob& job, int32_t query)
       : score(static_cast<S>(job.target_scores[query])),
-        place(job.scores.place_of(job.targets[query])) {}
+        place(job.scores.place_of(larger(job.targets[query], ~job.targets[query]))),
+        own(job.targets[query] < 0 ? -1 : place) {}
 
   // As Ranked::precedes. It has no branches, so a loop over it is vectorised.
   SHARDEMB_INLINE int32_t follows(S other, int32_t at) const {
     const int32_t other_is_nan = other != other, is_number = score == score;
     const int32_t above = (other > score) | (other_is_nan & is_number);
-    return (above & (at != place)) | (((other == score) | other_is_nan) & (at < place));
+    return (above & (at != own)) | (((other == score) | other_is_nan) & (at < place));
   }
 
   // How many excluded rows a count over the whole line includes; or of `parts` shares, one.

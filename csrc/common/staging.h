@@ -70,20 +70,21 @@ struct FeatureInput {
 // What staging needs of a feature's table. It is the same for every batch.
 struct FeatureRule {
   int64_t rows;
-  int64_t padding;    // or -1
+  int64_t padding;    // if it is `padded`
   int32_t first_cut;  // in `cuts`: the first rows of blocks 1 to blocks - 1
   // It has blocks + 1 numbers. The last is no bucket, but marks where the others end.
   int32_t first_bucket, blocks;
   int32_t dedup_set;  // or -1
   bool pooled, mean;
   bool keyed;  // any id is allowed, and `rows` and the cuts count positions
+  bool padded;
 
   // The owner of one block can't know a bag's length, so it gets 1 / length as each id's weight.
   SHARDEMB_INLINE bool mean_as_weights() const { return mean && blocks > 1; }
   SHARDEMB_INLINE bool allows(int64_t id) const {
     return keyed || static_cast<uint64_t>(id) < static_cast<uint64_t>(rows);
   }
-  SHARDEMB_INLINE bool pads(int64_t id) const { return !keyed && id == padding; }
+  SHARDEMB_INLINE bool pads(int64_t id) const { return padded && id == padding; }
   SHARDEMB_INLINE int64_t position(int64_t id) const { return keyed ? position_of(id) : id; }
 };
 
@@ -214,7 +215,9 @@ struct CountSingles {
 // The weight of each id in the bag [begin, end) of a source, for `mean_as_weights`.
 SHARDEMB_INLINE double mean_weight(const Source& source, const FeatureRule& rule, int32_t begin,
                                    int32_t end) {
-  return 1.0 / Bags{source.ids, {}, {}, rule.padding, source.id_count, 0, true}.divisor(begin, end);
+  int32_t count = end - begin;
+  for (int32_t i = begin; rule.padded && i < end; ++i) count -= source.ids[i] == rule.padding;
+  return 1.0 / larger(count, 1);
 }
 
 }  // namespace shardemb

@@ -102,6 +102,15 @@ int64_t count_rows(const Sorted& sorted) {
   return rows;
 }
 
+void stamp_rows(const ReduceShard& shard, const Sorted& sorted) {
+  int32_t* const stamps = shard.stamps;
+  const int32_t period = shard.period;
+  for (int64_t i = 0; i < sorted.size; ++i) {
+    __builtin_prefetch(stamps + row_in(sorted.keys[smaller(i + 32, sorted.size - 1)]), 1);
+    stamps[row_in(sorted.keys[i])] = period;
+  }
+}
+
 }  // namespace
 
 int64_t Cpu::sorted_bytes(const Reduction& call) {
@@ -140,7 +149,9 @@ void Cpu::run_step(const Reduction& call) const {
       ask_for_rows(shard, shard.array_count, own.sorted.size,
                    [&](int64_t i) { return row_in(own.sorted.keys[i]); });
     }
-    reduce_sorted(call.resolve(number, own.first_entry), own.sorted, call.options, threads);
+    const ReduceShard shard = call.resolve(number, own.first_entry);
+    reduce_sorted(shard, own.sorted, call.options, threads);
+    if (shard.stamps) stamp_rows(shard, own.sorted);
   };
   const auto bytes = [&](int32_t number) {
     const ShardInfo& info = call.shards[number];

@@ -177,6 +177,7 @@ SHARDEMB_DEVICE void reduce_run(const PlannedShard& job, const Entries& entries,
   const uint32_t run = job.first_run + ordinal, row = entries.run_keys[run] - job.first_key;
   if (entries.touched && !entries.touched[run]) return;
   if (job.out_rows && group.lane == 0) job.out_rows[ordinal] = job.shard.first_row + row;
+  if (job.stamps && group.lane == 0) job.stamps[row] = job.period;
   const TouchedRow<S, N> touched{job, options, job.type, group, row, ordinal};
   touched.prefetch_row();
   touched.reduce(entries);

@@ -51,7 +51,8 @@ SHARDEMB_INLINE Segment room_for(const Requests& batch, const RouteSegment& segm
     room.ids = bucket.ids;
     room.bags = bucket.bags;
     room.bounded = bucket.bounded;
-    room.distinct = bucket.distinct;
+    room.distinct =
+        bucket.distinct && batch.route.rule(number).keyed ? Segment::kKeys : bucket.distinct;
     room.counted = bucket.counted;
   }
   return room;

@@ -6,12 +6,25 @@
 
 namespace shardemb {
 
+// Where a job counts its keys that are not stored.
+struct UnknownKeys {
+  int64_t* count;             // or null
+  const int32_t* first_uses;  // null if each key is one use
+
+  SHARDEMB_INLINE void add(int64_t key) const {
+    if (count)
+      add_atomically(count, first_uses ? int64_t{first_uses[key + 1]} - first_uses[key] : 1);
+  }
+};
+
 // The keys of one job.
 struct KeyList {
   Integers keys;  // absent if the job's table is not keyed
+  PaddingKey padding;
   int32_t table, first_column;
   bool is_repeat;        // as its Gradient is
   const int32_t* known;  // their slots, if the lookup has found them and they still hold
+  UnknownKeys unknown;
 };
 
 // The slots of all jobs' keys, one job after another.
@@ -49,6 +62,7 @@ struct PlaceSlots {
     if (own == 0) return;
     Bags& bags = jobs[number].bags;
     bags.ids = {slots.all + first, false};
+    bags.padding = slots.lists[number].padding.is_set ? kPaddingSlot : -1;
     // Only a damaged message has more keys than its header told.
     if (before + own <= slots.most) return;
     bags.size = 0;
@@ -61,11 +75,14 @@ struct FindKey {
   const KeyedShard* by_table;
 
   SHARDEMB_INLINE void operator()(int32_t job, int64_t at) const {
-    const Integers keys = slots.lists[job].keys;
-    const KeyMap map = by_table[slots.lists[job].table].map;
+    const KeyList& list = slots.lists[job];
+    const Integers keys = list.keys;
+    const KeyMap map = by_table[list.table].map;
     const int32_t first = slots.firsts[job];
     map.look_ahead(keys, at - first, slots.firsts[job + 1] - first);
-    slots.all[at] = map.find(keys[at - first]);
+    const int64_t key = keys[at - first];
+    const int32_t slot = slots.all[at] = list.padding.is(key) ? kPaddingSlot : map.find(key);
+    if (slot == kNotStored) list.unknown.add(at - first);
   }
 };
 
@@ -98,6 +115,7 @@ SHARDEMB_INLINE void sum_with_initial_rows(const LookupJob& job, const KeyList& 
       for (int k = 0; k < N; ++k) sums[k] += k < count ? weight * convert<S>(values[k]) : 0;
       continue;
     }
+    if (list.padding.is(list.keys[i])) continue;
     const uint64_t drawn = initial.of(list.keys[i]);
     const int32_t first = list.first_column + column;
     for (int k = 0; k < N; ++k) sums[k] += weight * convert<S>(initial.value<T>(drawn, first + k));
@@ -203,8 +221,13 @@ void find_slots(Context& context, const Reduction& call, const TableInfo* tables
         if (tables[table].keyed && !keyed[table].wanted) return;
         jobs[number] = *job;
         if (!tables[table].keyed) return;
-        lists[number] = {job->bags.ids, table, 0, own.is_repeat,
-                         known_slots(looked_up[gradient], own.count, place, job->bags.id_count)};
+        lists[number] = {job->bags.ids,
+                         tables[table].padding,
+                         table,
+                         0,
+                         own.is_repeat,
+                         known_slots(looked_up[gradient], own.count, place, job->bags.id_count),
+                         {}};
       });
   const int32_t most = call.most_entries;
   const Slots slots{lists, count, most, device.template allocate<int32_t>(count + 1), out.slots};
@@ -223,9 +246,10 @@ void find_slots(Context& context, const Reduction& call, const TableInfo* tables
         if (!list.known) map.look_ahead(list.keys, at - first, slots.firsts[job + 1] - first);
         const int64_t key = list.keys[at - first];
         const double uses = touched ? touched[at - first] : 1;
-        out.slots[at] = !(uses > 0)  ? kNoEntry
-                        : list.known ? list.known[at - first]
-                                     : map.find(key);
+        out.slots[at] = list.padding.is(key) ? kPaddingSlot
+                        : !(uses > 0)        ? kNoEntry
+                        : list.known         ? list.known[at - first]
+                                             : map.find(key);
         out.tables[at] = list.table;
         out.uses[at] =
             uses > 0 && !list.is_repeat ? static_cast<int32_t>(smaller(uses, 0x1p30)) : 0;

@@ -40,6 +40,7 @@ struct Request {
   // Only for a segment.
   Sizes at, size;  // of its sender's messages
   const Segment* segment;
+  const int32_t* first_uses;  // of its distinct keys, and the end of the last
   int32_t peer;
   bool own, answered;
 
@@ -83,7 +84,7 @@ struct Owner {
     Request found = job < strips ? own_strip(static_cast<int32_t>(job)) : segment(job - strips);
     if (!found) return found;
     const FeatureRule& rule = batch.route.rule(found.feature);
-    found.bags.padding = rule.padding;
+    found.bags.padding = rule.padded && !rule.keyed ? rule.padding : -1;
     found.bags.mean = rule.mean && !rule.mean_as_weights();
     return found;
   }
@@ -101,8 +102,9 @@ struct Owner {
 
   SHARDEMB_INLINE KeyList keys_of(const Request& request) const {
     const ShardInfo& info = batch.route.shard(request.shard);
-    return {is_keyed(info) ? request.bags.ids : Integers{}, info.table, info.first_column, false,
-            nullptr};
+    if (!is_keyed(info)) return {};
+    const PaddingKey padding = batch.route.tables.in(batch.route.blob)[info.table].padding;
+    return {request.bags.ids, padding, info.table, info.first_column, false, nullptr, {}};
   }
 
   // Whether the strip's ids stay on this rank, so that no segment carries its gradient.
@@ -152,6 +154,8 @@ struct Owner {
     found.feature = served.feature;
     found.shard = served.shard;
     found.room = sent.room;
+    if (sent.has_uses())
+      found.first_uses = reinterpret_cast<int32_t*>(body + sent.bounds_at(id_size));
     found.answered =
         found.own ? served.answered_here : route.feature(served.feature).path == Path::Routed;
     found.bags = {{body, route.wide_ids},
@@ -253,6 +257,8 @@ void serve(Context& context, const Requests& batch, const Incoming& incoming,
         if (call.skip && *call.skip) return;
         add_atomically(call.ids_served + request.shard,
                        request.segment ? request.segment->uses : request.bags.id_count);
+        if (lists && call.unknown)
+          lists[index].unknown = {call.unknown + request.shard, request.first_uses};
       });
   const KeyedShards& keyed = call.tables.keyed;
   const Slots slots = allocate_slots(device, lists, count, call.tables.most_ids, call.slots);

@@ -83,6 +83,7 @@ struct ServeArguments {
   const Output* outputs;
   int64_t output_bytes;
   int64_t* ids_served;  // by shard
+  int64_t* unknown;     // those of them that are keys and not stored; or null
   int64_t tag;
   Exchange rows;
   const int64_t* skip;  // if it is set, the ids are not counted as served

@@ -45,7 +45,7 @@ void pack_ids(Context& context, const Requests& batch, int32_t segments, int64_t
             bucket.distinct ? staged.distinct.count_uses(bucket.first_id, bucket.ids) : bucket.ids,
             bucket.bounded,
             room.weighted,
-            bucket.distinct,
+            room.distinct,
             bucket.counted};
         const Bytes message = exchange.outgoing(to.at.ids, to.size.ids, to.own);
         auto* const list = message.array<Segment>(sizeof(Preamble), to.size.segments);
@@ -66,6 +66,10 @@ void pack_ids(Context& context, const Requests& batch, int32_t segments, int64_t
                                     bucket.bags, 0}
                           : CopyJob{bounds, staged.part_starts + bucket.first_part, bucket.bags,
                                     bucket.first_id};
+        }
+        if (segment.has_uses()) {
+          copies[1] = {body.array<int32_t>(segment.bounds_at(id_size), 0),
+                       staged.distinct.first_uses + bucket.first_id, bucket.ids + 1, 0};
         }
         if (segment.weighted) {
           copies[2] = {body.array<int32_t>(segment.weights_at(id_size), 0),

@@ -19,7 +19,7 @@ class RouteBuilder {
         by_place_(head.ranks) {
     first_shards_.resize(grids.size());
     for (const TableGrid& grid : grids) {
-      tables_.push_back({0, 0, 0, grid.type, grid.path, grid.keyed});
+      tables_.push_back({0, 0, 0, grid.type, grid.path, grid.keyed, grid.padding});
       first_cuts_.push_back(static_cast<int32_t>(cuts_.size()));
       int64_t rows = 0;
       for (const int64_t block : grid.rows) cuts_.push_back(rows += block);
@@ -40,8 +40,10 @@ class RouteBuilder {
     const TableGrid& grid = grids_.at(options.table);
     const auto number = static_cast<int32_t>(features_.size());
     const auto blocks = static_cast<int32_t>(larger<size_t>(grid.rows.size(), 1));
-    rules_.push_back({rows_[options.table], options.padding, first_cuts_[options.table],
-                      head_.buckets, blocks, -1, options.pooled, options.mean, grid.keyed});
+    const PaddingKey padding =
+        grid.keyed ? grid.padding : PaddingKey{options.padding, options.padding >= 0};
+    rules_.push_back({rows_[options.table], padding.key, first_cuts_[options.table], head_.buckets,
+                      blocks, -1, options.pooled, options.mean, grid.keyed, padding.is_set});
 
     Feature feature{};
     feature.table = options.table;

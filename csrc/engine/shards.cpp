@@ -91,7 +91,7 @@ std::vector<char> build_shards(const std::vector<TableGrid>& grids, int32_t rank
   head.ranks = ranks;
   std::vector<TableInfo> tables;
   for (const TableGrid& grid : grids) {
-    tables.push_back({0, 0, 0, grid.type, grid.path, grid.keyed});
+    tables.push_back({0, 0, 0, grid.type, grid.path, grid.keyed, grid.padding});
     head.types.add(grid.type);
   }
   head.wide = head.types.has(DType::F64);

@@ -1,6 +1,7 @@
 // The shards that this rank holds of an engine's tables. They follow from the grids alone.
 #pragma once
 
+#include "common/keys.h"
 #include "common/reduce.h"
 #include "engine/blob.h"
 
@@ -23,6 +24,7 @@ struct TableGrid {
   // A keyed table's rows are positions. A rank has at most one of its cells, with so many slots.
   bool keyed;
   int64_t slots;
+  PaddingKey padding;
 };
 
 struct TableInfo {
@@ -31,6 +33,7 @@ struct TableInfo {
   DType type;
   Path path;
   bool keyed;
+  PaddingKey padding;
 };
 
 // A local shard and one cell of its row block, itself included. The ranks that hold a row's columns

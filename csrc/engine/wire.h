@@ -53,6 +53,10 @@ struct alignas(8) Preamble {
 };
 
 struct Segment {
+  // Distinct keys. In the place of bounds, they come with the running count of their uses, from
+  // which the owner tells how many were unknown.
+  static constexpr uint8_t kKeys = 2;
+
   int64_t ids_at, rows_at, gradients_at;  // bytes into the messages
   int32_t dots_at;
   int32_t served;
@@ -60,18 +64,19 @@ struct Segment {
   int32_t room;               // the ids that it has room for
   int32_t uses;               // of its ids in the batch, for the statistics
   uint8_t bounded, weighted;  // not bool, which a damaged message could give other values
-  uint8_t distinct;           // its ids are deduplicated, so their gradients are sums
+  uint8_t distinct;           // its ids are deduplicated, so their gradients are sums. Or kKeys
   // The number of each id's uses that reached the loss follows the gradients. A keyed table counts
   // them, and the feature's bit can't say whether there are any where features share the segment.
   // And sums could overflow float16, so in that type means travel, which the owner multiplies by
   // these numbers.
   uint8_t counted;
 
+  SHARDEMB_INLINE bool has_uses() const { return distinct == kKeys && !bounded; }
   SHARDEMB_INLINE int64_t bounds_at(int id_size) const {
     return round_up(int64_t{ids} * id_size, 8);
   }
   SHARDEMB_INLINE int64_t weights_at(int id_size) const {
-    return bounds_at(id_size) + (bounded ? round_up(4 * (int64_t{bags} + 1), 8) : 0);
+    return bounds_at(id_size) + (bounded || has_uses() ? round_up(4 * (int64_t{bags} + 1), 8) : 0);
   }
   SHARDEMB_INLINE int64_t id_bytes(int id_size, int weight_size) const {
     return weights_at(id_size) + (weighted ? round_up(int64_t{ids} * weight_size, 8) : 0);

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from shardemb.runtime import private
 from shardemb.runtime.group import Group
 
 
@@ -80,6 +81,8 @@ def _outcome() -> tuple[Exception | None, bool]:
 @functools.cache
 def _watch_exit(process: int) -> None:
     """Once in each `process`. Unlike `atexit`, it also runs in a fork by multiprocessing."""
+    # A store's client needs thread pools, which Python shuts down before it waits for threads.
+    private.before_thread_pools_end(_outcome)
     multiprocessing.util.Finalize(None, _raise_at_exit, exitpriority=-100)  # after its children end
 
 

@@ -15,7 +15,6 @@ import zipfile
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from types import NoneType, SimpleNamespace
 from typing import Any, BinaryIO, NamedTuple
 
@@ -24,6 +23,7 @@ import xxhash
 
 from shardemb.checkpoint import folder
 from shardemb.checkpoint.progress import Advance, silent
+from shardemb.checkpoint.url import Location, Url
 from shardemb.runtime import dcp_index, memory
 from shardemb.runtime.dcp_index import Entry, Item
 from shardemb.runtime.errors import is_out_of_memory
@@ -53,11 +53,16 @@ class _Needed(NamedTuple):
 
 
 def write(
-    path: Path, subfolder: str, entries: Entries, rank: int, advance: Advance = silent
+    path: Location,
+    subfolder: str,
+    entries: Entries,
+    rank: int,
+    advance: Advance = silent,
+    part: int = 0,
 ) -> Written:
-    """Add to this rank's file, and sync it. Rank 0 writes the entries that are bytes."""
-    name, written = folder.data_file(subfolder, rank), []
-    with (path / name).open("ab") as file:
+    """Write and sync a file of this rank's. Rank 0 writes the entries that are bytes."""
+    name, written = folder.data_file(subfolder, rank, part), []
+    with (path / name).open("wb") as file:
         for key, entry in entries.items():
             for offsets, value in _items(entry, rank):
                 start, digest = file.tell(), _write_item(file, value)
@@ -105,7 +110,9 @@ def snapshot(entries: Entries) -> Entries:
     }
 
 
-def index_of(path: Path, entries: Entries, aliases: Mapping[str, str], written: Written) -> bytes:
+def index_of(
+    path: Location, entries: Entries, aliases: Mapping[str, str], written: Written
+) -> bytes:
     """The index of all ranks' items, if they are whole. An alias shares another key's items."""
     described = {
         key: Entry(None, None, [])
@@ -123,7 +130,7 @@ def index_of(path: Path, entries: Entries, aliases: Mapping[str, str], written: 
 class Reader:
     """A checkpoint's items. Whatever is damaged raises a ValueError before it is unpickled."""
 
-    def __init__(self, path: Path, index: bytes) -> None:
+    def __init__(self, path: Location, index: bytes) -> None:
         self.path = path
         if folder.HEADER.encode() not in index:
             raise ValueError(f"{path} was not written by shardemb.save, or its index is damaged")
@@ -137,6 +144,20 @@ class Reader:
 
     def read_object(self, key: str) -> Any:
         return self._read(self.entries[key].items[0])
+
+    def read_header(self) -> Any:
+        header = self.read_object(folder.HEADER)
+        if not 1 <= header["version"] <= VERSION:
+            raise ValueError(
+                f"{self.path} has format version {header['version']}, but this release of "
+                f"shardemb reads versions up to {VERSION}"
+            )
+        return header
+
+    def verify_all(self) -> None:
+        for entry in self.entries.values():
+            for item in entry.items:
+                self._read(item) if entry.dtype is None else self._verify(item, entry.dtype)
 
     def verify(self, tensors: Mapping[str, Spread], advance: Advance = silent) -> None:
         """Raise whatever `read` would, but change nothing."""
@@ -201,10 +222,16 @@ class Reader:
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
     @contextlib.contextmanager
-    def _opened(self, item: Item) -> Iterator[io.BufferedReader]:
+    def _opened(self, item: Item) -> Iterator[Any]:
         """An error in the block, unless it is the disk's or the memory's, means damage."""
-        with (self.path / item.file).open("rb") as file:
-            file.seek(item.start)
+        path, end = self.path / item.file, item.start + item.length
+        is_remote = isinstance(path, Url)  # and so read in one request
+        with (
+            io.BytesIO(path.read_bytes(item.start, end))
+            if isinstance(path, Url)
+            else path.open("rb") as file
+        ):
+            file.seek(0 if is_remote else item.start)
             try:
                 yield file
             except Exception as error:
@@ -318,7 +345,7 @@ def _rewritten(data: bytes) -> bytes:
     return stream.getvalue()
 
 
-def _check_whole(path: Path, entries: Mapping[str, Entry]) -> None:
+def _check_whole(path: Location, entries: Mapping[str, Entry]) -> None:
     needed: Counter[str] = Counter()
     for key, entry in entries.items():
         if entry.shape is not None and not _is_covered(entry.shape, entry.items):

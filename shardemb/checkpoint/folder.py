@@ -3,48 +3,60 @@
 Each save writes into a subfolder of its own, and then replaces the index in one rename. While a
 job writes or reads a subfolder, its rank 0 holds a shared lock there. A subfolder is removed only
 if nobody holds that lock and the index doesn't name it. A lock ends with its process, and no save
-waits for another.
+waits for another. store.py adds what differs in an object store.
 """
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
+import io
 import os
 import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+from shardemb.checkpoint.url import Location, located
 
 INDEX = ".metadata"  # torch.distributed.checkpoint's name for it
 HEADER = "shardemb/header"  # the first key in the index
-_FINISHED = "finished"  # in a subfolder, once the index has named it
-_SUBFOLDER = "shardemb-[0-9a-f]{16}"
+FINISHED = "finished"  # in a subfolder, once the index has named it
+SUBFOLDER = "shardemb-[0-9a-f]{16}"
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(path) or not os.fspath(path):
-        raise ValueError(f"a checkpoint's path must name a folder that all ranks see, not {path!r}")
-    return Path(path)
+def location(path: str | os.PathLike[str]) -> Location:
+    if path == "":
+        raise ValueError("a checkpoint's path must name a folder that all ranks see, not ''")
+    return located(path)
 
 
-def data_file(subfolder: str, rank: int) -> str:
-    return f"{subfolder}/__{rank}_0.distcp"
+def data_file(subfolder: str, rank: int, part: int = 0) -> str:
+    return f"{subfolder}/__{rank}_{part}.distcp"
 
 
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[str]:
-    """The name of a new subfolder, which is removed at the end unless it has been committed."""
-    index = _read_index(path)
+def new_subfolder() -> str:
+    return f"shardemb-{secrets.token_hex(8)}"
+
+
+def refuse_foreign(path: Location, index: bytes | None) -> None:
     if index and HEADER.encode() not in index:
         raise FileExistsError(f"{path / INDEX} is not shardemb's, so it is left alone")
+
+
+@functools.singledispatch
+@contextlib.contextmanager
+def writing(path: Any) -> Iterator[str]:
+    """The name of a new subfolder, which is removed at the end unless it has been committed."""
+    refuse_foreign(path, read_index(path))
     path.mkdir(parents=True, exist_ok=True)
     _tidy(path)
     try:
         while True:  # until it is locked, another job may take the subfolder for an abandoned one
-            subfolder = f"shardemb-{secrets.token_hex(8)}"
+            subfolder = new_subfolder()
             (path / subfolder).mkdir()
             with _lock(path, subfolder, os.O_RDWR | os.O_CREAT, fcntl.LOCK_SH) as held:
                 if held:
@@ -55,7 +67,8 @@ def writing(path: Path) -> Iterator[str]:
             _tidy(path)
 
 
-def commit(path: Path, subfolder: str, index: bytes) -> None:
+@functools.singledispatch
+def commit(path: Any, subfolder: str, index: bytes) -> None:
     """Make `index` the checkpoint's. All that it names must be on the disk already."""
     (path / subfolder / INDEX).write_bytes(index)
     for written in (path / subfolder / INDEX, path / subfolder, path):
@@ -63,26 +76,30 @@ def commit(path: Path, subfolder: str, index: bytes) -> None:
     os.replace(path / subfolder / INDEX, path / INDEX)
     sync(path)
     with contextlib.suppress(OSError):  # the save has succeeded, whatever becomes of this
-        (path / subfolder / _FINISHED).touch()
+        (path / subfolder / FINISHED).touch()
 
 
+@functools.singledispatch
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[bytes | None]:
+def reading(path: Any) -> Iterator[bytes | None]:
     """The index, if there is one. Until the end, no save removes the files that it names."""
     while True:
-        index = _read_index(path)
-        named = re.search(f"({_SUBFOLDER})/".encode(), index or b"")
+        index = read_index(path)
+        named = re.search(f"({SUBFOLDER})/".encode(), index or b"")
         if named is None:
             yield index
             return
         with _lock(path, named[1].decode(), os.O_RDONLY, fcntl.LOCK_SH) as held:
             # If the files are gone, either a save has just replaced them, or they are lost.
-            if held or _read_index(path) == index:
+            if held or read_index(path) == index:
                 yield index
                 return
 
 
-def sync(path: Path) -> None:
+def sync(path: Location) -> None:
+    """A store has a file for good once that is closed."""
+    if not isinstance(path, Path):
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -92,32 +109,41 @@ def sync(path: Path) -> None:
 
 def start_sync(file: BinaryIO, start: int) -> None:
     """Have the disk take what has been written from `start` on, while the next part is made."""
+    if not isinstance(file, io.IOBase):  # it is a store's
+        return
     file.flush()
     if hasattr(os, "posix_fadvise"):  # Linux first writes the pages that it is told to drop
         os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
 
 
-def is_committed(path: Path, subfolder: str) -> bool:
-    return (path / subfolder / _FINISHED).exists()
+def is_committed(path: Location, subfolder: str) -> bool:
+    return (path / subfolder / FINISHED).is_file()
 
 
-def _read_index(path: Path) -> bytes | None:
-    finished = any(path.glob(f"shardemb-*/{_FINISHED}"))
-    if (path / INDEX).is_file():
-        return (path / INDEX).read_bytes()
-    if finished:  # a copy that left the hidden index behind must not pass for an empty folder
-        raise ValueError(f"{path} holds a checkpoint's data, but {path / INDEX} is missing")
-    return None
+@functools.singledispatch
+def has_finished_saves(path: Any) -> bool:
+    return any(path.glob(f"shardemb-*/{FINISHED}"))
+
+
+def read_index(path: Location) -> bytes | None:
+    # A copy that left the hidden index behind must not pass for an empty folder. Another job may
+    # commit its first save at any moment, so the index is looked for again.
+    if not (path / INDEX).is_file():
+        if not has_finished_saves(path):
+            return None
+        if not (path / INDEX).is_file():
+            raise ValueError(f"{path} holds a checkpoint's data, but {path / INDEX} is missing")
+    return (path / INDEX).read_bytes()
 
 
 def _tidy(path: Path) -> None:
     """Remove the subfolders of replaced and abandoned saves, and nothing else."""
     exclusive = fcntl.LOCK_EX | fcntl.LOCK_NB
-    for name in filter(re.compile(_SUBFOLDER).fullmatch, os.listdir(path)):
+    for name in filter(re.compile(SUBFOLDER).fullmatch, os.listdir(path)):
         with contextlib.suppress(OSError):
             with _lock(path, name, os.O_RDWR | os.O_CREAT, exclusive) as held:
                 # The index is read only now, when nobody can still commit this subfolder.
-                if held and name.encode() not in (_read_index(path) or b""):
+                if held and name.encode() not in (read_index(path) or b""):
                     shutil.rmtree(path / name, ignore_errors=True)
             (path / name).rmdir()  # NFS keeps it for as long as the locked file is open
 

@@ -17,6 +17,7 @@ from shardemb.checkpoint import optimizers as states
 from shardemb.checkpoint import progress as bars
 from shardemb.checkpoint.contents import Contents, state_key
 from shardemb.checkpoint.names import finish_lookups, group_of
+from shardemb.checkpoint.url import Location
 from shardemb.runtime.signals import signals_deferred
 
 
@@ -30,8 +31,9 @@ def load(
 ) -> dict[str, Any]:
     """Collective. Restore in place what `save` wrote to `path`, and return its `extra`.
 
-    The model keeps its layout, whatever the ranks and the layout of the one that was saved. Give
-    the optimizers in the order in which they were saved, or none to load the model alone.
+    `path` is a folder or a URL. The model keeps its layout, whatever the ranks and the layout of
+    the one that was saved. Give the optimizers in the order in which they were saved, or none to
+    load the model alone.
 
     Without `strict`, a table that has grown gets the saved rows and their optimizer state, and keys
     that only one side has are left alone. One warning lists those. With `progress`, rank 0 shows a
@@ -51,10 +53,11 @@ def load(
         seen = group.together(lambda: loading.inspect(path, optimizers), loading.facts)
         # All ranks use rank 0's index, because another job may replace it at any moment.
         index = group.together(lambda: loading.open() if group.rank == 0 else None)[0]
+        where = loading.path  # without a URL's credentials
         if index is None and any(seen):
-            raise ValueError(f"ranks differ in seeing {path}: rank {seen.index(True)} does, not 0")
+            raise ValueError(f"ranks differ in seeing {where}: rank {seen.index(True)} does, not 0")
         if index is None:
-            raise _no_checkpoint(path)
+            raise _no_checkpoint(where)
         try:
             # Nothing changes until every rank has checked all that it will read.
             group.together(lambda: loading.prepare(index))
@@ -63,21 +66,21 @@ def load(
             with signals_deferred(), loading.contents.loading_dense(loading.read_dense, versions):
                 group.together(loading.read_tables_and_optimizers)
         except FileNotFoundError as error:  # callers would take it to mean a fresh start
-            raise ValueError(f"can't load {path}: {error}") from error
+            raise ValueError(f"can't load {where}: {error}") from error
     if loading.notes:
-        warnings.warn(f"warm start from {path}: {'; '.join(loading.notes)}", stacklevel=2)
+        warnings.warn(f"warm start from {where}: {'; '.join(loading.notes)}", stacklevel=2)
     return loading.extra
 
 
 def read_extra(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Local. For a trainer that needs it before it has a model."""
-    with folder.reading(path := folder.local_path(path)) as index:
+    with folder.reading(where := folder.location(path)) as index:
         if index is None:
-            raise _no_checkpoint(path)
-        return chunks.Reader(path, index).read_object(chunks.EXTRA)
+            raise _no_checkpoint(where)
+        return chunks.Reader(where, index).read_object(chunks.EXTRA)
 
 
-def _no_checkpoint(path: str | os.PathLike[str]) -> FileNotFoundError:
+def _no_checkpoint(path: Location) -> FileNotFoundError:
     return FileNotFoundError(f"there is no checkpoint at {path}: it has no {folder.INDEX}")
 
 
@@ -93,12 +96,12 @@ class _Loading:
     def inspect(self, path: str | os.PathLike[str], optimizers: states.Optimizers) -> bool:
         """Returns whether this rank sees a checkpoint."""
         self.given = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
-        self.path, self.optimizers = folder.local_path(path), states.listed(self.given)
+        self.path, self.optimizers = folder.location(path), states.listed(self.given)
         self.facts |= {"the path": str(self.path), "the number of optimizers": len(self.optimizers)}
         if self.path.is_file():  # not FileNotFoundError, which callers take to mean a fresh start
             raise ValueError(
-                f"{path} is a file, and a checkpoint is a folder. Give a state dict from a file "
-                "to shardemb.load_full_state_dict."
+                f"{self.path} is a file, and a checkpoint is a folder. Give a state dict from a "
+                "file to shardemb.load_full_state_dict."
             )
         return (self.path / folder.INDEX).is_file()
 
@@ -108,12 +111,7 @@ class _Loading:
     def prepare(self, index: bytes) -> None:
         given = self.optimizers
         self.reader = reader = chunks.Reader(self.path, index)
-        self.header = header = reader.read_object(folder.HEADER)
-        if not 1 <= header["version"] <= chunks.VERSION:
-            raise ValueError(
-                f"{self.path} has format version {header['version']}, but this release of "
-                f"shardemb reads versions up to {chunks.VERSION}"
-            )
+        self.header = header = reader.read_header()
         self.contents = contents = Contents(self.model)
         self._check_keys(list(contents.values), header["keys"])
         self.common = common = contents.values.keys() & set(header["keys"])
@@ -245,6 +243,8 @@ class _Loading:
             # Without a count of updates, the noise follows the optimizer's step count.
             updates = self.header.get("updates", {}).get(saved, 0)
             table.set_noise(self.header["seeds"].get(saved, table.seed), updates)
+            state = None if key in self.grown else self.header.get("states", {}).get(saved)
+            table.restart_history(state)
         for optimizer, group, parameter, fields, tensors in self.new_states:
             state = states.new_state(optimizer, group, parameter, fields, tensors)
             states.set_state(optimizer, parameter, state)

@@ -17,9 +17,10 @@ from shardemb.checkpoint import optimizers as states
 from shardemb.checkpoint.contents import Contents, options_of, serialized, state_key
 from shardemb.checkpoint.drift import checksums_of, refuse_drift
 from shardemb.checkpoint.names import group_of, module_versions
-from shardemb.checkpoint.reports import Reports
+from shardemb.checkpoint.reports import reports_in
 from shardemb.checkpoint.save_job import Writing, naming
-from shardemb.table.sharded_table import table_of
+from shardemb.runtime.group import Group
+from shardemb.table.sharded_table import name_states, table_of
 
 
 def save(
@@ -32,10 +33,10 @@ def save(
 ) -> None:
     """Collective. Write the model, the optimizers and rank 0's `extra` to a checkpoint.
 
-    `path` is a folder that all ranks see. A checkpoint that is there already stays whole until the
-    new one replaces it. `optimizers` is one, or several, for tables and other Parameters alike.
-    `extra` may hold whatever `torch.load(weights_only=True)` reads. With `progress`, rank 0
-    shows a bar.
+    `path` is a folder that all ranks see, or any URL that fsspec knows. A checkpoint that is there
+    already stays whole until the new one replaces it. `optimizers` is one, or several, for tables
+    and other Parameters alike. `extra` may hold whatever `torch.load(weights_only=True)` reads.
+    With `progress`, rank 0 shows a bar.
 
     Every rank raises the same error: OSError if the disk fails or the folder holds another
     program's checkpoint, TypeError for state that couldn't be loaded again, and ValueError if ranks
@@ -49,9 +50,7 @@ def save(
     saving = _Saving(model, group.rank)
     # Each step is made together, so that a rank that fails stops them all.
     with torch.inference_mode(False), torch.no_grad(), saving.locks:
-        by_rank = group.together(lambda: saving.inspect(path, optimizers, extra), saving.facts)
-        refuse_drift(saving.contents, [summary.checksums for summary in by_rank])
-        subfolder = group.together(lambda: saving.begin(by_rank))[0]
+        subfolder = saving.start(group, path, optimizers, extra)
         written = group.together(lambda: saving.write(subfolder, progress))
         group.together(lambda: saving.commit_and_tidy(subfolder, written))
 
@@ -78,9 +77,7 @@ def async_save(
     background.finish(group)
     saving = _Saving(model, group.rank)
     with torch.inference_mode(False), torch.no_grad(), saving.locks:
-        by_rank = group.together(lambda: saving.inspect(path, optimizers, extra), saving.facts)
-        refuse_drift(saving.contents, [summary.checksums for summary in by_rank])
-        subfolder = group.together(lambda: saving.begin(by_rank))[0]
+        subfolder = saving.start(group, path, optimizers, extra)
         group.together(lambda: saving.take_snapshot(subfolder))
         # The thread gets the locks, and nothing of the model.
         job = Writing(
@@ -103,6 +100,14 @@ class _Saving(Writing):
         self.facts: dict[str, object] = {}  # which must be the same on all ranks
         self.locks = contextlib.ExitStack()
 
+    def start(self, group: Group, *arguments: Any) -> str:
+        """Collective. Check `save`'s arguments, and return the new subfolder."""
+        by_rank = group.together(lambda: self.inspect(*arguments), self.facts)
+        refuse_drift(self.contents, [summary.checksums for summary in by_rank])
+        tables = self.contents.tables
+        self.states = dict(zip(tables, name_states(group, list(tables.values())), strict=True))
+        return group.together(lambda: self.begin(by_rank))[0]
+
     def inspect(
         self,
         path: str | os.PathLike[str],
@@ -111,7 +116,7 @@ class _Saving(Writing):
     ) -> _Summary:
         if not isinstance(extra, Mapping | None):
             raise TypeError(f"extra must be a dict, not {type(extra).__name__}")
-        self.path, self.optimizers = folder.local_path(path), states.listed(optimizers)
+        self.path, self.optimizers = folder.location(path), states.listed(optimizers)
         self.contents = contents = Contents(self.model)
         self.objects = {chunks.EXTRA: serialized(dict(extra or {}), "extra")}
         self.objects |= {key: serialized(v, repr(key)) for key, v in contents.objects.items()}
@@ -165,6 +170,7 @@ class _Saving(Writing):
             "aliases": contents.aliases,
             "seeds": {key: table.seed for key, table in tables.items()},
             "updates": {key: table.updates for key, table in tables.items()},
+            "states": self.states,
             "modules": module_versions(self.model),
             "optimizers": described,
         }
@@ -184,5 +190,7 @@ class _Saving(Writing):
     def take_snapshot(self, subfolder: str) -> None:
         large, self.entries = chunks.offloaded_part(self.entries), chunks.snapshot(self.entries)
         with naming(self.path):
-            self.early = chunks.write(self.path, subfolder, large, self.rank) if large else []
-            self.reports = Reports(self.path / subfolder, self.rank)
+            self.early = (
+                chunks.write(self.path, subfolder, large, self.rank, part=1) if large else []
+            )
+            self.reports = reports_in(self.path / subfolder, self.rank)

@@ -11,6 +11,7 @@ from typing import Any
 from shardemb.checkpoint import chunks, folder
 from shardemb.checkpoint import progress as bars
 from shardemb.checkpoint.reports import Reports
+from shardemb.checkpoint.url import Location
 from shardemb.runtime.dcp_index import Item
 from shardemb.runtime.errors import shared_type
 
@@ -18,7 +19,7 @@ from shardemb.runtime.errors import shared_type
 class Writing:
     def __init__(
         self,
-        path: Path,
+        path: Location,
         entries: chunks.Entries,
         aliases: Mapping[str, str],
         rank: int,
@@ -40,7 +41,7 @@ class Writing:
                 folder.commit(self.path, subfolder, index)
 
     def run_alone(self, subfolder: str, early: chunks.Written, reports: Reports, size: int) -> None:
-        """In the background, where no collective may be made. `early` is in the file already."""
+        """In the background, where no collective may be made. `early` has been written already."""
         with self.locks, reports.alive():
             try:
                 written = early + self._write_or_give_way(subfolder)
@@ -67,7 +68,8 @@ class Writing:
             return self.write(subfolder)
         except Exception as error:
             with contextlib.suppress(OSError):  # a full disk then has room for the report
-                os.truncate(self.path / folder.data_file(subfolder, self.rank), 0)
+                if isinstance(self.path, Path):
+                    os.truncate(self.path / folder.data_file(subfolder, self.rank), 0)
             raise shared_type(error)(f"rank {self.rank}: {error}") from error
 
 
@@ -83,7 +85,7 @@ def _from_json(listed: list[Any]) -> chunks.Written:
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -114,6 +114,6 @@ def _refuse_if_offloaded(table: ShardedTable) -> None:
     if table.is_offloaded():
         raise RuntimeError(
             f"table {table.name!r} is offloaded, and its dense gradient would be as large as the "
-            "table. Make an optimizer from shardemb.optim before the first backward, or build the "
-            "table with sparse=True, or freeze it."
+            "table. Use backward(), once an optimizer from shardemb.optim holds the table; or "
+            "build it with sparse=True, or freeze it."
         )

@@ -129,6 +129,8 @@ class GradientSum:
         norms = _RowNorms(self.shards, tables, self._most_touched(tables))
         # With no share of the gradient and a decay of 1, these are the norms of the rows' values.
         filled = self._fill(norms, power, 0.0, 1.0)
+        for table in tables:
+            self.shards.tables[table].history.note_change()
         self._run(ops.renorm, tables, None, *filled, power, limit, changes=True)
         torch.autograd.graph.increment_version(chosen(self.shards.parameters, tables))
 
@@ -217,8 +219,12 @@ class GradientSum:
         numbers = [] if len(tables) == len(shards.tables) else tables
         if tensors is None:
             tensors = chosen(shards.values(), tables)
-            if shards.offloaded:
-                arguments = *arguments, shards.caches(tables, changes)
+            caches = shards.caches(tables, changes) if shards.offloaded else None
+            stamps = [chosen(shards.stamps, tables)] if changes and shards.stamps else ()
+            arguments = *arguments, caches, *stamps
+        if changes and shards.is_gpu and streams.is_capturing(shards.device):
+            for table in chosen(list(shards.tables), tables):
+                table.history.note_capture(op is ops.update, table.stamps is not None)
         op(handle, order, numbers, tensors, *arguments)
         if order is not None:
             self._order, self._sorted_for = order, shards.description

@@ -167,7 +167,10 @@ class ShardedStrategy(DDPStrategy):
         group.together(lambda: torch.save(checkpoint, stream))
         extra = {_LIGHTNING_STATE: torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)}
         # All ranks use rank 0's path, since Lightning's tuner gives each a different one.
-        path = folder.local_path(self.broadcast(filepath))
+        if not isinstance(path := folder.location(self.broadcast(filepath)), Path):
+            raise ValueError(
+                f"a trainer's checkpoint must be a folder that all ranks see, not {path}"
+            )
         # If an unsharded run left a file of this name, it stays until the folder is complete.
         is_file = self.broadcast(path.is_file())
         target = path.with_name(f"{path.name}.partial") if is_file else path

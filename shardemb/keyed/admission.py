@@ -93,7 +93,8 @@ class KeySlots:
         """Uses count only up to `min_count`. None at all would mean no gradient, so 0 is a half."""
         table = self._tables[number]
         self._write_new_keys(number)
-        own = ((self._of_table == number) & (self.slots >= 0)).nonzero()[:, 0]
+        has_row = (self.slots >= 0) & (self.slots < len(table.values()))  # unlike padding
+        own = ((self._of_table == number) & has_row).nonzero()[:, 0]
         places = torch.searchsorted(slots, self.slots[own].long())
         uses = torch.zeros_like(slots).index_add_(0, places, self._uses[own].long())
         return table.stored.columns["keys"][slots], uses.clamp(max=table.min_count).float().clamp(

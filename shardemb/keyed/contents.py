@@ -88,6 +88,17 @@ def parsed(state: Mapping[str, Any], prefix: str, width: int, seed: int) -> Keye
     return KeyedContents(stored, waiting, steps, seed)
 
 
+def checked_keys(keys: Any, where: str) -> torch.Tensor:
+    """A caller's keys, as int64."""
+    is_dense = isinstance(keys, torch.Tensor) and keys.layout is torch.strided
+    if not is_dense or keys.dtype not in (torch.int32, torch.int64, torch.uint64):
+        kind = getattr(keys, "dtype", type(keys).__name__)
+        raise TypeError(f"{where}: keys must be a tensor of int64, uint64 or int32, not {kind}")
+    if keys.dim() != 1:
+        raise ValueError(f"{where}: keys must be 1-D, not of shape {tuple(keys.shape)}")
+    return (keys.view(torch.int64) if keys.dtype is torch.uint64 else keys.long()).contiguous()
+
+
 def position_bounds(grid: Grid) -> list[int]:
     """Where each of the grid's row blocks starts among the hashes, and where the last ends."""
     total, rows = sum(grid.rows), itertools.accumulate(grid.rows, initial=0)

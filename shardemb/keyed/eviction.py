@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from shardemb.keyed import moving
+from shardemb.keyed.contents import checked_keys
+from shardemb.keyed.key_map import KeyMap
 from shardemb.keyed.shard import KeyedShard
 from shardemb.runtime.signals import signals_deferred
 
@@ -20,36 +23,64 @@ def count_keys(table: KeyedShard, own: int) -> int:
     return int(table.group.all_reduce(mine))
 
 
-def evict(table: KeyedShard, idle_steps: int | None, keep: int | None) -> int:
-    """Collective. Returns how many stored keys went."""
+def evict(table: KeyedShard, idle_steps: int | None, keep: int | None, keys: Any) -> int:
+    """Collective. Returns how many stored keys went. Each rank brings its own `keys`, or None."""
+    named = table.stored.used()["keys"][:0]
 
-    def prepare() -> None:
-        if idle_steps is None and keep is None:
-            raise ValueError("evict needs idle_steps, keep or both")
+    def prepare() -> bool:
+        nonlocal named
         _check("idle_steps", idle_steps)
         _check("keep", keep)
+        if keys is not None:
+            named = checked_keys(keys, f"evict of table {table.name!r}").to(named.device)
         for state in table.states():
             table.give_slots(state, table.stored.size)
+        return keys is not None
 
     facts = {"the table": table.name, "idle_steps": idle_steps, "keep": keep}
     with torch.inference_mode(False), signals_deferred():
-        table.group.together(prepare, facts)
+        has_keys = any(table.group.together(prepare, facts))
+        if idle_steps is None and keep is None and not has_keys:
+            raise ValueError("evict needs idle_steps, keep or keys")
         stored, waiting, before = table.stored, table.waiting, count_keys(table, table.stored.size)
+        named_slots = named_waiting = named[:0]
+        if has_keys:
+            named = moving.to_owners(table, {"keys": named})["keys"]
+            named_slots, named_waiting = table.group.locally(
+                lambda: [_slots_of(named, own) for own in (stored, waiting)]
+            )
         oldest = 0 if idle_steps is None else max(0, table.steps - int(idle_steps) + 1)
         last_steps, has_too_many = stored.used()["last_steps"], keep is not None and keep < before
         table.note_change()
-        if has_too_many or (stored.size and last_steps.min() < oldest):
+        if has_too_many or len(named_slots) or (stored.size and last_steps.min() < oldest):
             with stored.removing(table.state_by_slot()) as (unwanted, spare):
                 if has_too_many:
                     _mark_all_but_most_recent(table, int(keep or 0), unwanted, spare)
                 unwanted |= torch.lt(last_steps, oldest, out=spare)
+                unwanted.index_fill_(0, named_slots, True)
+                _note_removal(table, unwanted)
         with waiting.removing() as (unwanted, spare):
             torch.eq(waiting.used()["counts"], 0, out=unwanted)
             unwanted |= torch.lt(waiting.used()["last_steps"], oldest, out=spare)
+            unwanted.index_fill_(0, named_waiting, True)
         table.stale = 0
         stored.release_room(table.state_by_slot())
         waiting.release_room()
     return before - count_keys(table, stored.size)
+
+
+def _slots_of(keys: torch.Tensor, among: KeyMap) -> torch.Tensor:
+    slots = among.find(keys)
+    return slots[slots >= 0]
+
+
+def _note_removal(table: KeyedShard, unwanted: torch.Tensor) -> None:
+    """A few keys at a time, since the device's memory may be full."""
+    if not table.history.is_tracked:
+        return table.history.note_change() if unwanted.any() else None
+    keys = table.stored.used()["keys"]
+    for some, marks in zip(keys.split(1 << 18), unwanted.split(1 << 18), strict=True):
+        table.note_keys(some[marks])
 
 
 def _check(name: str, value: Any) -> None:

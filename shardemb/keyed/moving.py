@@ -76,6 +76,13 @@ def moved(
     return results
 
 
+def to_owners(table: KeyedShard, own: Named) -> Named:
+    """Collective. From each rank's whole rows: this rank's parts, by sender and in their order."""
+    ranks = range(table.group.size)
+    senders = Grid([1] * len(ranks), [table.dim], [[rank] for rank in ranks])
+    return moved(table, own, senders, table.grid, table.local.device)
+
+
 def _holds(grid: Grid, block: int, owners: Sequence[int], rank: int) -> bool:
     held = (width and owner == rank for width, owner in zip(grid.columns, owners, strict=True))
     return bool(grid.rows[block]) and any(held)
@@ -117,8 +124,8 @@ def on_cpu(table: KeyedShard, given: KeyedContents) -> KeyedContents:
     return given._replace(stored=stored, waiting=waiting)
 
 
-def bands(table: KeyedShard, columns: Named) -> Iterator[Named]:
-    """Collective. The table's `columns` on rank 0's CPU, by rising key, some rows at a time.
+def bands(table: KeyedShard, columns: Named, only: torch.Tensor | None = None) -> Iterator[Named]:
+    """Collective. `columns`, or `only` some slots, on rank 0's CPU, by rising key and in bands.
 
     In each round the ranks offer their next keys, and send those that no rank can undercut.
     """
@@ -126,7 +133,7 @@ def bands(table: KeyedShard, columns: Named) -> Iterator[Named]:
     # Half as many bytes, since a band of keys is also sorted.
     per_key = 2 * (16 + table.dim * max(table.parameter.element_size(), 4))
     count = max(1, storage.BAND_BYTES // per_key // group.size)
-    slots = group.locally(keys.argsort)
+    slots = group.locally(lambda: keys.argsort() if only is None else only[keys[only].argsort()])
     while True:
         offer = int(keys[slots[:count][-1]]) if len(slots) else None
         if not (offers := [key for key in group.gather_objects(offer) if key is not None]):

@@ -30,12 +30,14 @@ class KeyedShard(ShardedTable):
 
     def __init__(self, spec: KeyedTable, *rest: Any) -> None:
         self.min_count, self.init_std = spec.min_count, spec.init_std
+        self.max_keys, self.padding_key = spec.max_keys, spec.padding_key
         super().__init__(spec, *rest)
 
     def _start_unlinked(self) -> None:
         super()._start_unlinked()
         self.steps = self.stale = 0  # `stale` counts the waiting keys whose count is 0
         self.version = 0
+        self._sorted: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def local_shape(self) -> tuple[int, ...]:
         return 0, self.dim
@@ -67,7 +69,7 @@ class KeyedShard(ShardedTable):
             if before is None or was is None or was.is_meta or like.is_meta:
                 before = self.nothing(like)
             self.stored, self.waiting = _maps_of(before, like, self.offload, copy=True)
-            self.stale = 0
+            self.stale, self._sorted = 0, None
 
     def values(self) -> torch.Tensor:
         return self.stored.columns["weight"]
@@ -91,12 +93,22 @@ class KeyedShard(ShardedTable):
         stored = integers("keys", "last_steps") | {"weight": weight}
         return KeyedContents(stored, integers("keys", "last_steps", "counts"), 0, self.seed)
 
-    def plan_replacement(self, contents: KeyedContents, copy: bool = True) -> Commit:
+    def plan_replacement(
+        self, contents: KeyedContents, copy: bool = True, is_move: bool = False
+    ) -> Commit:
         """Take other contents. An optimizer's state then stays with the keys that remain."""
+        if self.padding_key is not None and (contents.stored["keys"] == self.padding_key).any():
+            raise ValueError(
+                f"the state of table {self.name!r} has the key {self.padding_key}, which is its "
+                "padding_key: evict that before saving"
+            )
         maps = _maps_of(contents, self.local, self.offload, copy)
 
         @signals_deferred()
         def commit() -> None:
+            if not is_move:
+                self.note_keys(self.stored.used()["keys"])
+                self.history.note_write()
             for state in self.states():
                 state.update(self.with_keys(state))
             (self.stored, self.waiting), self.steps, self.stale = maps, contents.steps, 0
@@ -106,8 +118,20 @@ class KeyedShard(ShardedTable):
 
         return commit
 
+    def note_keys(self, keys: torch.Tensor) -> None:
+        """They are removed or set. Of the ranks that hold their columns, one keeps the list."""
+        if len(keys):
+            self.history.note_keys(keys if self.counts_keys() else keys[:0])
+
+    def sorted_ids(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """They are kept until the table changes, since an evaluation asks again and again."""
+        if self._sorted is None:
+            with torch.inference_mode(False):
+                self._sorted = self.stored.used()["keys"].sort()
+        return self._sorted
+
     def note_change(self) -> None:
-        self.version += 1
+        self.version, self._sorted = self.version + 1, None
         torch.autograd.graph.increment_version(self.parameter)
 
     def states(self) -> list[Named]:
@@ -151,10 +175,12 @@ class KeyedShard(ShardedTable):
     def __getstate__(self) -> dict[str, Any]:
         stored, waiting, *_ = self.contents()
         own = {"stored": copies(stored), "waiting": copies(waiting), "steps": self.steps}
-        return super().__getstate__() | own | {"min_count": self.min_count, "std": self.init_std}
+        options = {name: getattr(self, name) for name in ("min_count", "max_keys", "padding_key")}
+        return super().__getstate__() | own | options | {"std": self.init_std}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.min_count, self.init_std = state["min_count"], state["std"]
+        self.max_keys, self.padding_key = state.get("max_keys"), state.get("padding_key")
         self.stored, self.waiting, self.stale = KeyMap(state["stored"]), KeyMap(state["waiting"]), 0
         super().__setstate__(state)
         self.steps = state["steps"]

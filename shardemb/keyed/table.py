@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardemb.keyed import eviction, listing, moving
+from shardemb.keyed import changes, eviction, listing, moving, upsert
 from shardemb.keyed.admission import KeySlots
 from shardemb.keyed.contents import (
     FIELDS,
@@ -26,6 +26,7 @@ from shardemb.keyed.contents import (
 )
 from shardemb.keyed.key_map import positions_of
 from shardemb.keyed.shard import KeyedShard
+from shardemb.layout.grid import replicated
 from shardemb.layout.table import KeyedTable, sum_dtype
 from shardemb.runtime import growing
 from shardemb.table import storage
@@ -38,7 +39,7 @@ _REFUSALS: dict[str, tuple[type[Exception], str]] = {
     "matrix": (
         TypeError,
         "so it is no matrix that could be read, written or scored whole. Look keys up, or use "
-        "shardemb.full_state_dict.",
+        "keys, upsert, topk, rank or shardemb.full_state_dict.",
     ),
     "torch's gradient": (
         RuntimeError,
@@ -90,7 +91,19 @@ class ShardedKeys(KeyedShard, MappedStorage, holds=KeyedTable):
         return [end - start for height, (start, end) in bounds if height]
 
     find_slots = staticmethod(KeySlots)
+    changes_since = changes.changes_since
     evict = eviction.evict
+    upsert = upsert.upsert
+
+    def keep_within_limit(self) -> None:
+        if self.max_keys is not None and self.count_ids() > self.max_keys:
+            self.evict(None, self.max_keys * 9 // 10, None)
+
+    def all_ids(self) -> torch.Tensor:
+        keys, everywhere = {"keys": self.stored.used()["keys"]}, replicated(self.rows, self.dim)
+        with torch.inference_mode(False):
+            keys = moving.moved(self, keys, self.grid, everywhere, torch.device("cpu"))
+            return self.group.locally(lambda: keys["keys"].sort().values)
 
     def held(self) -> tuple[int, int]:
         return self.stored.size, self.stored.nbytes(self.state_by_slot()) + self.waiting.nbytes()
@@ -186,7 +199,10 @@ class ShardedKeys(KeyedShard, MappedStorage, holds=KeyedTable):
             moved = [stored.pop(name) for name in beside]
             contents = KeyedContents(stored, waiting, own.steps, own.seed)
             replace, local = self.group.locally(
-                lambda: (self.plan_replacement(contents, copy=False), place.kept(self.local))
+                lambda: (
+                    self.plan_replacement(contents, copy=False, is_move=True),
+                    place.kept(self.local),
+                )
             )
 
             def commit() -> None:

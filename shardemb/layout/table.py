@@ -159,7 +159,9 @@ class KeyedTable(Table):
         name, dim, pooling, features, dtype, init_std, ids_per_sample, offload, cache: As for
             `Table`.
         min_count: A key is stored by the step in which it has had so many gradients, up to 2**24.
-        expected_keys: A hint for the planner, which by default assumes a million.
+        expected_keys: A hint for the planner, which otherwise assumes `max_keys`, or a million.
+        max_keys: A step that leaves more keys evicts all but the most recent nine tenths of this.
+        padding_key: It reads as zeros, doesn't count in a mean, and is never stored.
 
     Raises:
         TypeError, ValueError: As for `Table`.
@@ -183,9 +185,16 @@ class KeyedTable(Table):
     init_std: float = 1.0
     min_count: int = 1
     expected_keys: int | None = None
+    max_keys: int | None = None
+    padding_key: int | None = None
 
     def __post_init__(self) -> None:
         rows = _DEFAULT_EXPECTED_KEYS
+        if self.max_keys is not None:
+            rows = max(self._store_integer("max_keys", 1, MAX_ROWS), _MIN_EXPECTED_KEYS)
+        if self.padding_key is not None:  # an unsigned one is the key with the same bits
+            key = self._store_integer("padding_key", -(2**63), 2**64 - 1)
+            object.__setattr__(self, "padding_key", (key + 2**63) % 2**64 - 2**63)
         if self.expected_keys is not None:
             rows = max(self._store_integer("expected_keys", 0, MAX_ROWS), _MIN_EXPECTED_KEYS)
         object.__setattr__(self, "rows", rows)

@@ -11,9 +11,9 @@ _PREFIXES = "kmgtp"
 _SIZE = re.compile(rf"(\d+\.?\d*(?:e\+?\d+)?|\.\d+) *(?:([{_PREFIXES}])(i?))?b?")
 
 
-def parse_memory(memory: float | str, least: int = 1) -> int:
+def parse_memory(memory: float | str, least: int = 1, name: str = "memory") -> int:
     """Bytes, from a number or a string such as "80GB" (10**9) or "1.5 GiB" (2**30)."""
-    expected = f'memory must be a number of bytes or a size such as "80GB", not {memory!r}'
+    expected = f'{name} must be a number of bytes or a size such as "80GB", not {memory!r}'
     if isinstance(memory, str):
         match = _SIZE.fullmatch(memory.strip().lower())
         if match is None:
@@ -23,7 +23,7 @@ def parse_memory(memory: float | str, least: int = 1) -> int:
         memory = float(number) * (1024 if binary else 1000) ** power
     elif isinstance(memory, bool) or not isinstance(memory, numbers.Real):
         raise TypeError(expected)
-    if not least <= memory < math.inf:
+    if not (1 <= memory < math.inf or memory == least):
         raise ValueError(expected)
     return round(min(memory, _UNLIMITED))
 

@@ -72,6 +72,7 @@ class SentAhead:
 
                 with torch.cuda.stream(side):
                     self.request = Request(routes, features, parse_and_wait, batch, number)
+                    self.request.handle.route.record_stream(side)  # an earlier lookup's, perhaps
                     self._ready = side.record_event()
         engine.prefetched = number
         # The caller may write to a batch on the GPU, and later lookups read what a route's first
@@ -90,15 +91,16 @@ class SentAhead:
         request, shards = self.request, self._routes.shards
         if self._is_used:
             return
-        # The caller's stream may change a mapped table's slots at any time.
-        is_aside = shards.is_gpu and not shards.mapped
+        # The caller's stream may change a mapped table's slots at any time, or replay a graph.
+        caches = (shards.offloaded[table].cache() for table in request.route.offloaded)
+        is_aside = shards.is_gpu and not shards.mapped and not any(c.is_captured for c in caches)
         with streams.on(streams.side(shards.device, "fetch") if is_aside else None):
             self._hand_over(waits=True)
             if request.transfer is not None:
                 request.transfer.wait()
             _, *keyed = shards.for_lookup(request.ids + request.headers.entries, False)
-            if caches := request.route.caches():
-                ops.fetch_ahead(request.handle, *keyed, caches)
+            if listed := request.route.caches():
+                ops.fetch_ahead(request.handle, *keyed, listed)
             if self._ready is not None:  # the wait for the ids is now this stream's alone
                 self._ready = torch.cuda.current_stream(shards.device).record_event()
 

@@ -135,6 +135,8 @@ class Request:
 
     def _stage(self, route: Route, sources: Sources) -> None:
         first, description, on_host = route.first, route.description, False
+        if route.is_mapped:
+            sources = sources.signed()
         if route.shards.is_gpu:
             if on_host := from_host.is_staged_on_host(route, sources):
                 description = description[0], description[0]

@@ -68,7 +68,9 @@ class Counts:
     def __init__(self, shards: Shards) -> None:
         self.samples = self._bytes_sent = 0
         self._on_gpu = shards.is_gpu
-        self.ids_served = torch.zeros(len(shards.local), dtype=torch.int64, device=shards.device)
+        # For each shard; and if any table is keyed, then for each those that were not stored.
+        size = len(shards.local) * (2 if shards.mapped else 1)
+        self.ids_served = torch.zeros(size, dtype=torch.int64, device=shards.device)
         self._bytes_replayed = self.ids_served.new_zeros(())
 
     def add_bytes(self, count: int) -> None:

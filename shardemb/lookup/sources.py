@@ -58,10 +58,19 @@ class Sources(NamedTuple):
             )
         return found
 
+    def signed(self) -> Sources:
+        """With unsigned ids as the keys that have the same bits."""
+        return Sources(list(map(signed, self.tensors)), *self[1:])
+
     def weights(self) -> list[torch.Tensor]:
         if max(self.forms) < WEIGHTED:
             return []
         return [source.weights for source in self.each() if source.weights is not None]
+
+
+def signed(ids: Any) -> Any:
+    is_unsigned = isinstance(ids, torch.Tensor) and ids.dtype is torch.uint64
+    return ids.view(torch.int64) if is_unsigned else ids
 
 
 def check_sources(sources: Sources, features: Sequence[Feature], device: torch.device) -> None:

@@ -200,7 +200,43 @@ class EmbeddingCollection(CollectionRetrieval):
         """
         return self._mapped(table, "num_keys").count_ids()
 
-    def evict(self, table: str, *, idle_steps: int | None = None, keep: int | None = None) -> int:
+    def keys(self, table: str) -> torch.Tensor:
+        """Collective. The keys that a `KeyedTable` has stored, ascending, as int64 on the CPU.
+
+        Example:
+            tables.keys("user")
+        """
+        return self._mapped(table, "keys").all_ids()
+
+    def upsert(
+        self, table: str, keys: torch.Tensor | None = None, rows: torch.Tensor | None = None
+    ) -> None:
+        """Collective. Store keys of a `KeyedTable` at once, with these rows and fresh state.
+
+        Args:
+            table: Its name.
+            keys: This rank's own, `[n]`, or none. Of a key that is given twice, the last row of
+                the highest rank wins. The `padding_key` is passed over.
+            rows: `[n, dim]`, of any floating-point dtype and on any device.
+
+        Raises:
+            TypeError, ValueError: On every rank, if the table is not keyed, or any rank's tensors
+                have a bad dtype or shape.
+            MemoryError: On every rank, if the table can't grow. Nothing has changed then.
+
+        Example:
+            tables.upsert("item", new_items, encoder(descriptions))
+        """
+        self._mapped(table, "upsert").upsert(keys, values_behind(rows))
+
+    def evict(
+        self,
+        table: str,
+        *,
+        idle_steps: int | None = None,
+        keep: int | None = None,
+        keys: torch.Tensor | None = None,
+    ) -> int:
         """Collective. Remove keys of a `KeyedTable`, with their state. Returns how many went.
 
         Args:
@@ -208,15 +244,16 @@ class EmbeddingCollection(CollectionRetrieval):
             idle_steps: Remove the keys that none of the table's last so many steps touched. The
                 counts of keys that are not yet stored expire likewise.
             keep: Keep only so many stored keys: the most recently touched, and then the lowest.
+            keys: Remove these, and their counts. Each rank brings its own, or none.
 
         Raises:
-            TypeError, ValueError: On every rank, if the table is not keyed, if neither number is
-                given, or if one is negative or differs between ranks.
+            TypeError, ValueError: On every rank, if the table is not keyed, if no rank gives any of
+                the three, or if a number is negative or differs between ranks.
 
         Example:
             tables.evict("user", idle_steps=10_000)
         """
-        return self._mapped(table, "evict").evict(idle_steps, keep)
+        return self._mapped(table, "evict").evict(idle_steps, keep, keys)
 
     def _mapped(self, name: str, call: str) -> MappedStorage:
         """Collective. Begin a call on a table's keys."""

@@ -97,7 +97,8 @@ def _copy_replicas(tables: Iterable[ShardedTable]) -> None:
     """Collective. Give all ranks rank 0's values of the replicated tables, as DDP would."""
     for table in tables:
         if table.group.size > 1 and is_replicated(table.grid) and table.local.numel():
-            scatter(table.local, table.place, table.local)
+            # Through `data`, since rank 0's values stay as they are, and so does their history.
+            scatter(table.local.data, table.place, table.local)
 
 
 def _check(

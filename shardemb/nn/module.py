@@ -40,6 +40,8 @@ class Statistics:
     transport: str = "collectives"  # or "shared memory"
     # For each offloaded table: the distinct rows of each batch that had to be fetched.
     cache_misses_by_table: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    # For each keyed table: those of `ids_by_table` that were not stored.
+    unknown_by_table: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
 
 class HeldTable(NamedTuple):
@@ -127,7 +129,12 @@ class ShardedModule(nn.Module):
         routes, group, tables = self._usable_routes(), self._engine.group, self._engine.tables
         group.enter("statistics")
         mine = list(map(sum, _loads(routes, tables).values())) if routes else [0] * len(tables)
-        held = {table.name: table.held() for table in tables if isinstance(table, MappedStorage)}
+        unknown = _loads(routes, tables, unknown=True) if routes and routes.shards.mapped else {}
+        held = {
+            table.name: (*table.held(), sum(unknown.get(table, ())))
+            for table in tables
+            if isinstance(table, MappedStorage)
+        }
         own_bytes = sum(table.bytes_sent for table in tables)
         own_bytes += routes.counts.bytes_sent() if routes else 0
         misses = {
@@ -140,11 +147,13 @@ class ShardedModule(nn.Module):
         if reset:
             self.reset_statistics()
         by_table = {t.name: [ids[n] for ids in served] for n, t in enumerate(self._engine.tables)}
-        keys, memory = ({name: [own[name][n] for own in holdings] for name in held} for n in (0, 1))
+        keys, memory, not_stored = (
+            {name: [own[name][n] for own in holdings] for name in held} for n in range(3)
+        )
         transport = group.transport.name(tables[0].local.device)
         fetched = {name: [own[name] for own in missed] for name in misses}
         totals = list(sent), list(map(sum, served))
-        return Statistics(*totals, by_table, keys, memory, transport, fetched)
+        return Statistics(*totals, by_table, keys, memory, transport, fetched, not_stored)
 
     def local_loads(self) -> tuple[int, dict[ShardedTable, list[int]]]:
         """This rank's samples so far, and the ids that each of its shards was sent.
@@ -254,8 +263,11 @@ class ShardedModule(nn.Module):
         raise RuntimeError(guards.DATA_PARALLEL)
 
 
-def _loads(routes: Routes, tables: Sequence[ShardedTable]) -> dict[ShardedTable, list[int]]:
-    served, shards = routes.counts.ids_served.tolist(), routes.shards.of_table
+def _loads(
+    routes: Routes, tables: Sequence[ShardedTable], unknown: bool = False
+) -> dict[ShardedTable, list[int]]:
+    first, shards = unknown * len(routes.shards.local), routes.shards.of_table
+    served = routes.counts.ids_served.tolist()[first:]
     return {table: [served[shard] for shard in shards[table.number]] for table in tables}
 
 

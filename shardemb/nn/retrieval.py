@@ -163,10 +163,13 @@ class CollectionRetrieval(_Retrieval):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Collective. `Embedding.topk`, for the table of that name.
 
+        A `KeyedTable`'s stored keys take the place of ids. It takes no `bias`, and `exclude` only
+        as `(keys, offsets)`.
+
         Example:
             scores, ids = tables.topk("item", hidden, 10, exclude=seen)
         """
-        scores, ids = self._retrieve("topk", self._matrix(table), query, bias, exclude, k=k)
+        scores, ids = self._retrieve("topk", self._number(table), query, bias, exclude, k=k)
         return scores, ids
 
     def rank(
@@ -180,7 +183,9 @@ class CollectionRetrieval(_Retrieval):
     ) -> torch.Tensor:
         """Collective. `Embedding.rank`, for the table of that name.
 
+        For a `KeyedTable` it is as `topk`, and a target that is not stored comes after all keys.
+
         Example:
             places = tables.rank("item", hidden, held_out, exclude=seen)
         """
-        return self._retrieve("rank", self._matrix(table), query, bias, exclude, target=target)[0]
+        return self._retrieve("rank", self._number(table), query, bias, exclude, target=target)[0]

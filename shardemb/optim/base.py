@@ -18,6 +18,7 @@ from shardemb.layout.table import sum_dtype
 from shardemb.lookup.engine import Engine, by_engine
 from shardemb.runtime import private, streams
 from shardemb.runtime.group import Group
+from shardemb.runtime.offloaded import is_offloaded
 from shardemb.runtime.profiling import phase
 from shardemb.runtime.signals import signals_deferred
 from shardemb.table.sharded_table import ShardedTable, table_of
@@ -83,6 +84,13 @@ class TableOptimizer(torch.optim.Optimizer):
         for table in tables:
             self._fitted_state(table)
 
+    def _has_strayed(self, shards: Shards, tables: list[int], states: list[Any]) -> bool:
+        """Whether a program has put state on the device in the place of offloaded state."""
+        own = (
+            state for table, state in zip(tables, states, strict=True) if table in shards.offloaded
+        )
+        return not all(is_offloaded(values) for state in own for values in self._arrays_of(state))
+
     def _arrays_of(self, state: Named) -> list[torch.Tensor]:
         return [getattr(state[name], "_local", state[name]) for name in self._state_names]
 
@@ -120,6 +128,9 @@ class TableOptimizer(torch.optim.Optimizer):
                 with signals_deferred(), torch.inference_mode(False):
                     for commit in commits:
                         commit()
+                    for _, shards, tables in work:
+                        for table in sorted(shards.mapped.keys() & tables):
+                            shards.mapped[table].keep_within_limit()
 
     def may_grow(self) -> bool:
         """Whether it holds a table that a step may have to make room in."""
@@ -326,7 +337,7 @@ class TableOptimizer(torch.optim.Optimizer):
         if not _are_same(self.state, parameters):
             known = dict(zip(map(id, self.state), states, strict=True))
             states = list(map(known.get, map(id, parameters)))
-        if not all(states):
+        if not all(states) or (shards.offloaded and self._has_strayed(shards, tables, states)):
             states = [self._fitted_state(shards.tables[table]) for table in tables]
         state = list(map(operator.itemgetter("step"), states))
         for name in self._state_names:  # that of a mapped table is plain

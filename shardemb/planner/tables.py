@@ -73,7 +73,7 @@ def plan_tables(
         else:
             to_place.append(demand)
     if host_memory is not None:
-        moved = to_offload(to_place, base, capacity, parse_memory(host_memory))
+        moved = to_offload(to_place, base, capacity, parse_memory(host_memory, 0, "host_memory"))
         to_place = [demand for demand in to_place if demand not in moved]
         for demand in moved.values():
             demands[demand.table.name] = demand

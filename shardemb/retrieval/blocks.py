@@ -19,6 +19,7 @@ from shardemb._C import wire
 from shardemb.layout import grid as grids
 from shardemb.lookup.calls import TableCall
 from shardemb.lookup.engine import Engine
+from shardemb.retrieval.by_key import ByKey
 from shardemb.retrieval.queries import Arguments, Queries
 from shardemb.retrieval.tiles import Tile, spans_by_rank, tiles
 from shardemb.runtime import memory, streams
@@ -74,7 +75,9 @@ class ScoringCall(TableCall):
         self.header = self.everyone[group.rank]
         self.is_alone = group.size == 1 or grids.is_replicated(table.grid)
         self.requesters = [self.header] if self.is_alone else self.everyone
-        self.spans = spans_by_rank(table)
+        self.by_key = ByKey(table) if table.place.is_keyed else None
+        self.matrix: Any = self.by_key or table
+        self.spans = spans_by_rank(self.matrix)
         self.is_owner = group.rank in self.spans
         self.served = [header.queries * self.is_owner for header in self.requesters]
         self.has_bias = any(header.has_bias for header in self.requesters)
@@ -120,7 +123,7 @@ class ScoringCall(TableCall):
                 self.query_tiles += [(slice(at, at + size), requester)] * self.is_owner
                 self._most_queries, at = max(self._most_queries, size), at + size
         limit = max(1, min(most_scores // self._most_queries, most_values // self.table.dim))
-        longest = max(len(span.rows) for spans in self.spans.values() for span in spans)
+        longest = max([1, *(len(span.rows) for spans in self.spans.values() for span in spans)])
         even = -(-longest // -(-longest // limit))
         # An odd multiple of 16. Lines that lie a power of two apart compete for the same sets of
         # the cache, which makes the product for the table's gradient three times as slow.
@@ -197,7 +200,7 @@ class ScoringCall(TableCall):
                 bias = None if bias is None else bias[place]
                 yield Block(self.product(block, queries[own], rows, bias), own, requester, place)
 
-        for rows, values, part in tiles(self.table, self.spans, self.height, gradient):
+        for rows, values, part in tiles(self.matrix, self.spans, self.height, gradient):
             values, at = self.padded(values), at + len(rows)
             yield (
                 Tile(rows, values[: len(rows)], part),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from shardemb.lookup.sources import signed
 from shardemb.table.sharded_table import ShardedTable
 
 REDUCTIONS = "none", "mean", "sum"
@@ -57,6 +58,8 @@ class Queries:
         self.shape = query.shape[:-1]
         self.count = self.shape.numel()
         self.query = query.reshape(self.count, table.dim)
+        if table.place.is_keyed and given.bias is not None:
+            raise TypeError(f"{self._where}: the table is keyed, so it has no rows for a bias")
         self.bias = None if given.bias is None else self._reals("the bias", given.bias, autocast)
         if self.bias is not None and self.bias.shape != (table.rows,):
             raise self._bad_shape("the bias", self.bias, (table.rows,))
@@ -111,6 +114,8 @@ class Queries:
         if target.shape != self.shape:
             raise self._bad_shape("the target", target, tuple(self.shape))
         self.target = target = target.flatten()
+        if self._table.place.is_keyed:
+            return
         outside = (target < 0) | (target >= rows)
         if given.method == "cross_entropy":
             self.ignored = target == int(given.ignore_index)
@@ -120,6 +125,8 @@ class Queries:
 
     def _take_exclusions(self, given: Arguments) -> None:
         ids, rows = self._integers("exclude", given.exclude), self._table.rows
+        if given.offsets is None and self._table.place.is_keyed:
+            raise TypeError(f"{self._where}: -1 is a key, so exclude must be (keys, offsets)")
         if given.offsets is None:
             if ids.dim() == 0 or ids.shape[:-1] != self.shape:
                 raise self._bad_shape(
@@ -140,6 +147,8 @@ class Queries:
             self._faults.append(_Fault(wrong, bounds, ValueError, text))
             self._bounds = bounds
         self.excluded = ids
+        if self._table.place.is_keyed:
+            return
         text = f"excluded id {{}} is outside the table's {rows} rows, and is not the padding -1"
         self._faults.append(_Fault((ids < -1) | (ids >= rows), ids, IndexError, text))
 
@@ -162,7 +171,7 @@ class Queries:
         return tensor
 
     def _integers(self, name: str, value: Any) -> torch.Tensor:
-        tensor = self._dense(name, value)
+        tensor = self._dense(name, signed(value) if self._table.place.is_keyed else value)
         if tensor.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{self._where}: {name} must be int32 or int64, not {tensor.dtype}")
         return tensor.long()

@@ -29,6 +29,8 @@ class _RankingCall(ScoringCall):
             return lambda _: (None, None)
         ids, lengths = self.own.sorted_exclusions()
         ids, bounds = self.spread(ids, counts), F.pad(self.spread(lengths).cumsum(0), (1, 0))
+        if self.by_key is not None:
+            ids, bounds = self.by_key.excluded_rows(ids, bounds)
         return lambda some: (ids, bounds[some.start : some.stop + 1])
 
 
@@ -41,7 +43,10 @@ class TopKCall(_RankingCall, method="topk"):
 
     def compute(self) -> tuple[list[torch.Tensor], Gradients]:
         own, k = self.own, self.header.k
-        most = min(max(header.k for header in self.requesters), self.table.rows)
+        most = min(max(header.k for header in self.requesters), self.matrix.rows)
+        if not most:  # a keyed table without keys
+            ids = torch.full((*own.shape, k), -1, device=self.device)
+            return [torch.full_like(ids, -torch.inf, dtype=self.dtype), ids], ()
         with phase("shardemb.topk"), torch.autocast(self.device.type, enabled=False):
             queries, biases = self.spread(own.query.to(self.dtype)), self.spread_bias(own.bias)
             exclusions = self._spread_exclusions()
@@ -52,9 +57,11 @@ class TopKCall(_RankingCall, method="topk"):
                 for scores, some, *_ in blocks:
                     where = tile.rows.start, len(tile.rows)
                     ops.select_best(scores, *where, *exclusions(some), best[some])
+            if self.by_key is not None:
+                best[..., 1] = self.by_key.keys_of(best[..., 1])
             keys, ids = _merged(self.collect(best), k).unbind(2)
             scores = torch.where(keys < 0, keys ^ _INT64.max, keys).view(torch.float64)
-            scores = scores.masked_fill_(ids < 0, -torch.inf).to(self.dtype)
+            scores = scores.masked_fill_(keys == _INT64.min, -torch.inf).to(self.dtype)
             if missing := k - ids.shape[1]:
                 scores = F.pad(scores, (0, missing), value=-torch.inf)
                 ids = F.pad(ids, (0, missing), value=-1)
@@ -79,15 +86,23 @@ class RankCall(_RankingCall, method="rank"):
 
     def compute(self) -> tuple[list[torch.Tensor], Gradients]:
         own = self.own
+        if not self.matrix.rows:
+            return [torch.ones(own.shape, dtype=torch.int64, device=self.device)], ()
         with phase("shardemb.rank"), torch.autocast(self.device.type, enabled=False):
             queries, biases = self.spread(own.query.to(self.dtype)), self.spread_bias(own.bias)
             targets, exclusions = self.spread(own.target), self._spread_exclusions()
+            if self.by_key is not None:
+                targets = self.by_key.rows_of(targets)
             limits, counts = self._target_scores(queries, targets), torch.zeros_like(targets)
             for tile, blocks in self.blocks(queries, biases):
                 for scores, some, *_ in blocks:
                     where = tile.rows.start, len(tile.rows), *exclusions(some)
                     ops.count_better(scores, *where, targets[some], limits[some], counts[some])
-            return [(1 + self.collect(counts).sum(0)).view(own.shape)], ()
+            better = self.collect(counts).sum(0)
+            if self.by_key is not None:
+                is_stored = self.collect((targets >= 0).long()).any(0)
+                better = better.where(is_stored, self.by_key.rows)
+            return [(1 + better).view(own.shape)], ()
 
     def _target_scores(self, queries: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """Collective. They come from products of the blocks' shape, so they round as blocks do.
@@ -113,7 +128,9 @@ class RankCall(_RankingCall, method="rank"):
         table, like = self.table, self.table.local
         count = sum(header.queries for header in self.requesters)
         found = like.new_zeros((count, table.dim), dtype=sum_dtype(like.dtype))
-        for rows, columns, values in table.local_shards():
+        for (rows, columns), values in zip(
+            self.matrix.rectangles, self.matrix.views(), strict=True
+        ):
             inside = targets.clamp(rows.start, rows.stop - 1)
             held = values[inside - rows.start].where((inside == targets)[:, None], 0)
             found[:, columns.start : columns.stop] += held

@@ -17,6 +17,7 @@ import torch
 
 from shardemb.layout import grid as grids
 from shardemb.layout.grid import Cell, Rectangle
+from shardemb.retrieval.by_key import ByKey
 from shardemb.runtime.offloaded import on_device
 from shardemb.table.sharded_table import ShardedTable
 from shardemb.uneven.tensors import exchange_tensors
@@ -37,7 +38,7 @@ class Tile(NamedTuple):
     gradient: torch.Tensor | None  # for the caller to fill
 
 
-def spans_by_rank(table: ShardedTable) -> dict[int, list[Span]]:
+def spans_by_rank(table: ShardedTable | ByKey) -> dict[int, list[Span]]:
     """For each rank that holds a cell, its spans. Both ranks and rows are in rising order."""
     cells = grids.cells(table.grid, table.group.size)
     if grids.is_replicated(table.grid):

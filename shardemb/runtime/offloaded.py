@@ -7,6 +7,7 @@ same bits as without offloading. Lookups and updates don't come here: they go th
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
@@ -23,7 +24,7 @@ BAND_BYTES = 32 << 20
 # A larger operand of a reduction stays on the host, since the GPU may well lack the room for it.
 _MOST_REDUCED_BYTES = 1 << 30
 _FILLS = "copy_", "fill_", "zero_", "masked_fill_", "lerp_"  # which lack the tag `pointwise`
-_BY_ROW = "index", "index_select", "index_put_", "_index_put_impl_", "index_copy_"
+_BY_ROW = "index", "index_select", "index_put_", "_index_put_impl_", "index_copy_", "index_fill_"
 
 
 class OffloadedTensor(Tensor):
@@ -53,6 +54,8 @@ class OffloadedTensor(Tensor):
             if name.startswith("new_") or name.endswith("_like") or name == "is_pinned":
                 model = torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
                 return op(model, *args[1:], **kwargs)
+            if torch.Tag.inplace_view in op.tags:
+                raise RuntimeError(f"{name} can't change the shape of offloaded values: use a view")
             if name == "record_stream":
                 return None
             if name in ("clone", "_to_copy"):
@@ -64,15 +67,42 @@ class OffloadedTensor(Tensor):
             ):
                 return _run(op, args, kwargs, on_host=True)
         if name in _FILLS or (name.endswith("_") and torch.Tag.pointwise in op.tags):
-            for some in _bands_of(args):
+            for some in _bands_of(x, args):
                 _run(op, some, kwargs, on_host=False)
             return x
+        has_scalars_apart = any(isinstance(value, Tensor) and value.dim() for value in args)
+        if name.startswith("_foreach_") and name.endswith("_") and not has_scalars_apart:
+            for at, first in enumerate(x):
+                own = [value[at : at + 1] if isinstance(value, list) else value for value in args]
+                for some in _bands_of(first, own):
+                    _run(op, some, kwargs, on_host=False)
+            return None
         return _run(op, args, kwargs, on_host=False)
 
     def numpy(self, *, force: bool = False) -> Any:
         if self.is_cuda and not force:
             raise TypeError(f"can't convert a tensor on {self.device} to numpy: call cpu() first")
         return self.cpu().numpy() if self.is_cuda else self._host.numpy()
+
+    def data_ptr(self) -> int:
+        return self._on_cpu("data_ptr").data_ptr()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_cpu("DLPack").__dlpack__(*args, **kwargs)
+
+    def _on_cpu(self, use: str) -> Tensor:
+        if not self.is_cpu:
+            raise RuntimeError(f"{use} needs memory on the GPU, but these values are offloaded")
+        return self._host
+
+    def is_shared(self) -> bool:
+        return False
+
+    def share_memory_(self) -> Any:
+        raise RuntimeError("an offloaded table can't be moved to shared memory")
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item() if self.dim() == 0 else repr(self), spec)
 
     def tolist(self) -> Any:
         return _current(self, writes=False).tolist()
@@ -187,18 +217,21 @@ def _band_height(tensor: Tensor) -> int:
     return max(1, BAND_BYTES * len(tensor) // tensor.nbytes)
 
 
-def _bands_of(args: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    """The operands of an element-wise write to the first, some rows at a time."""
-    x, is_cut = args[0], [isinstance(value, Tensor) and value.dim() > 0 for value in args]
-    if x.nbytes <= BAND_BYTES or any(getattr(value, "is_sparse", False) for value in args):
+def _bands_of(x: Tensor, args: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """The operands of an element-wise write to `x`, some rows at a time."""
+    is_sparse = (getattr(value, "is_sparse", False) for value in private.tree_leaves(args))
+    if x.nbytes <= BAND_BYTES or any(is_sparse):
         yield args
         return
+
+    def cut(rows: slice, value: Tensor) -> Tensor:
+        return value.expand(x.shape)[rows] if value.dim() else value
+
     height = _band_height(x)
     for first in range(0, len(x), height):
-        yield [
-            value.expand(x.shape)[first : first + height] if cut else value
-            for value, cut in zip(args, is_cut, strict=True)
-        ]
+        yield private.tree_map_only(
+            Tensor, functools.partial(cut, slice(first, first + height)), args
+        )
 
 
 def _has_sparse_rows(value: Any) -> bool:
@@ -244,7 +277,10 @@ def _run(op: Any, args: Sequence[Any], kwargs: dict[str, Any], on_host: bool) ->
     name = op.overloadpacket.__name__
     mutable = (args[at] if at < len(args) else kwargs.get(n) for at, n in private.mutable_of(op))
     written = {id(tensor) for tensor in private.tree_leaves(list(mutable))}
-    device = next(filter(is_offloaded, private.tree_leaves((args, kwargs)))).device
+    far = next(filter(is_offloaded, private.tree_leaves((args, kwargs))), None)
+    if far is None:  # one of the other tensors in a list
+        return op(*args, **kwargs)
+    device = far.device
     pairs: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # the operand, its values, and their copy
 
     def operand(tensor: Tensor) -> Tensor:
@@ -267,7 +303,7 @@ def _run(op: Any, args: Sequence[Any], kwargs: dict[str, Any], on_host: bool) ->
     )
     if on_host and name in _BY_ROW and args[0]._scratch.offload.folder is not None:
         ids = given[1][0] if isinstance(given[1], Sequence) else given[2] if given[1] == 0 else None
-        if ids is not None and ids.dtype == torch.int64:
+        if ids is not None and ids.dtype == torch.int64 and given[0].dim():
             ops.ask_for_rows(given[0], ids.contiguous())
     result, originals = op(*given, **named), {}
     for key, (tensor, values, used) in pairs.items():

@@ -5,10 +5,13 @@ A new release of torch may change any of them, so no module outside `runtime` na
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import importlib
 import operator
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MethodType
@@ -157,6 +160,13 @@ def timeout_of(group: Any) -> float:
     """That of a gloo group, in seconds."""
     backend = group._get_backend(torch.device("cpu"))
     return getattr(backend, "wrapped_pg", backend).options._timeout.total_seconds()
+
+
+def before_thread_pools_end(call: Callable[[], object]) -> None:
+    """At exit. The last to be registered runs first, and importing the pools registers theirs."""
+    importlib.import_module("concurrent.futures.thread")
+    with contextlib.suppress(RuntimeError):  # the exit has begun
+        threading._register_atexit(call)  # type: ignore[attr-defined]
 
 
 def is_in_backward() -> bool:

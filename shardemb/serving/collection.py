@@ -12,6 +12,7 @@ from shardemb.lookup.route import Selection
 from shardemb.lookup.sources import BOTH, Feature
 from shardemb.nn.batch import sources_of
 from shardemb.runtime import private
+from shardemb.serving import readers
 from shardemb.serving.tables import PlainTable
 
 # A feature's ids, offsets and weights.
@@ -112,7 +113,7 @@ class PlainCollection(nn.Module):
             selection = Selection(known, features)
             if is_eager:
                 _chosen[self] = choice, selection
-        sources = sources_of(selection, batch)
+        sources = sources_of(selection, batch).signed()
         given = [
             (ids, bounds[:-1] if form == BOTH else bounds, weights)
             for form, ids, bounds, weights in sources.each()
@@ -120,7 +121,8 @@ class PlainCollection(nn.Module):
         if sources.places:
             by_key = _by_key(*given[0], sources.keys, list(sources.key_bags))
             given = [by_key[place] for place in sources.places]
-        found = self._look_up(dict(zip(selection.names, given, strict=True)), selection.names)
+        bags = dict(zip(selection.names, given, strict=True))
+        found = readers.read(self._look_up, bags, selection.names)
         for name, taken in (sources.inverse or {}).items():
             found.rows[name] = found.rows[name].index_select(0, taken)
         return found

@@ -1,4 +1,4 @@
-"""Writes a safetensors file a band of rows at a time, which that format's own library can't."""
+"""What safetensors' own library can't: write a file in bands, and read a header from a URL."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
+import xxhash
 
 from shardemb.checkpoint import folder
+from shardemb.checkpoint.url import Location, Url
 from shardemb.table.storage import Form
 
 DTYPE_NAMES = {
@@ -27,35 +30,104 @@ DTYPE_NAMES = {
 }
 
 
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_LONGEST_HEADER = 100_000_000  # as in safetensors
+
+
 class Writer:
     """Each tensor's bands must come in their order."""
 
     def __init__(self, file: BinaryIO, forms: Mapping[str, Form], notes: Mapping[str, str]) -> None:
-        header: dict[str, object] = {"__metadata__": dict(notes)}
+        self._file, self._entries = file, dict[str, object]()
         starts, end = {}, 0
         # The widest types first, so that all are aligned.
         for key, form in sorted(forms.items(), key=lambda item: -item[1].dtype.itemsize):
             starts[key], end = end, end + form.nbytes
             kind = {"dtype": DTYPE_NAMES[form.dtype], "shape": list(form.shape)}
-            header[key] = kind | {"data_offsets": [starts[key], end]}
-        text = json.dumps(header, ensure_ascii=False).encode()
+            self._entries[key] = kind | {"data_offsets": [starts[key], end]}
+        self.write_header(notes)
+        self._next = {key: file.tell() + at for key, at in starts.items()}
+        self.digests = {key: xxhash.xxh3_128() for key in forms}
+
+    def write_header(self, notes: Mapping[str, str]) -> None:
+        """Later notes must be as long as the first."""
+        text = json.dumps({"__metadata__": notes} | self._entries, ensure_ascii=False).encode()
         text += b" " * (-len(text) % 8)
-        file.write(len(text).to_bytes(8, "little") + text)
-        self._file, self._next = file, {key: 8 + len(text) + at for key, at in starts.items()}
+        self._file.seek(0)
+        self._file.write(len(text).to_bytes(8, "little") + text)
 
     def append(self, key: str, band: torch.Tensor) -> None:
         if band.numel():
+            self.digests[key].update(data := bytes_of(band))
             self._file.seek(self._next[key])
-            self._file.write(
-                band.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-            )
+            self._file.write(data)
             folder.start_sync(self._file, self._next[key])
             self._next[key] += band.nbytes
 
 
+def bytes_of(tensor: torch.Tensor) -> Any:
+    if not tensor.numel():
+        return b""
+    values = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
+    # A view as bytes needs a stride of 1, which a single element may lack.
+    return values.as_strided(values.shape, (1,)).view(torch.uint8).numpy().data
+
+
+class Header(NamedTuple):
+    metadata: dict[str, str]
+    forms: dict[str, Form]
+    starts: dict[str, int]  # in the file
+
+
+def read_range(path: Location, start: int, end: int) -> bytes:
+    if isinstance(path, Url):
+        return path.read_bytes(start, end)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(end - start)
+
+
+def read_header(path: Location) -> Header:
+    return parse_header(path, lambda *span: read_range(path, *span), path.stat().st_size)
+
+
+def parse_header(path: Location, read: Callable[[int, int], bytes], size: int) -> Header:
+    """`read` gives a range of the file's bytes, of which there are `size`."""
+    try:
+        first = 8 + int.from_bytes(read(0, 8) if size else b"", "little")
+        if first > min(size, _LONGEST_HEADER):
+            raise ValueError(f"it would be {first:,} bytes long")
+        entries = json.loads(read(8, first))
+        metadata = dict(entries.pop("__metadata__", {}))
+        forms = {k: Form(_DTYPES[own["dtype"]], own["shape"]) for k, own in entries.items()}
+        starts = {key: first + own["data_offsets"][0] for key, own in entries.items()}
+        expected = first + sum(form.nbytes for form in forms.values())
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        problem = f"its header can't be read ({type(error).__name__}: {error})"
+        raise ValueError(f"{path} is damaged, or is no safetensors file: {problem}") from None
+    if size != expected:
+        fault = "truncated" if size < expected else "damaged"
+        raise ValueError(f"{path} is {fault}: it has {size:,} bytes, not {expected:,}")
+    return Header(metadata, forms, starts)
+
+
+def replacing(path: Location) -> contextlib.AbstractContextManager[BinaryIO]:
+    """A new file, which takes the place of `path` once it is whole and stored."""
+    return _uploading(path) if isinstance(path, Url) else _renaming(path)
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` once it is whole and on the disk."""
+def _uploading(path: Url) -> Iterator[BinaryIO]:
+    """A store takes a file only from its start to its end, so that is first written here."""
+    with tempfile.TemporaryFile() as file:
+        yield file
+        file.seek(0)
+        with path.open("wb") as upload:
+            shutil.copyfileobj(file, upload, 8 << 20)
+
+
+@contextlib.contextmanager
+def _renaming(path: Path) -> Iterator[BinaryIO]:
     if path.is_dir():
         raise IsADirectoryError("it is a folder")
     path.parent.mkdir(parents=True, exist_ok=True)

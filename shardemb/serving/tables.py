@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shardemb.keyed.contents import FIELDS, flattened, parsed, selected
 from shardemb.layout.table import KeyedTable, Table, specs_by_feature
 from shardemb.runtime import tracing
-from shardemb.serving import packed, portable, read_only
+from shardemb.serving import packed, portable, read_only, readers
 from shardemb.serving.quantize import quantized
 
 
@@ -36,7 +36,8 @@ class PlainTable(nn.Module):
         modes = {name: own.pooling or "" for name, own in specs_by_feature(spec).items()}
         self.features, self.mode = list(modes), spec.pooling or ""
         self.modes = {name: mode for name, mode in modes.items() if mode != self.mode}
-        self.embedding_dim, self.padding_idx = spec.dim, spec.padding_idx
+        self.embedding_dim = spec.dim
+        self.padding_idx = spec.padding_key if isinstance(spec, KeyedTable) else spec.padding_idx
         self.max_norm = None if spec.max_norm is None else float(spec.max_norm)
         self.norm_type, self.bits = float(spec.norm_type), {"int8": 8, "int4": 4}.get(kind or "", 0)
         self.is_keyed = isinstance(spec, KeyedTable)
@@ -272,9 +273,11 @@ class QuantizedEmbedding(_Quantized):
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         if not torch.jit.is_scripting() and portable.is_symbolic(input):
             return portable.as_node(self, input)
-        if not torch.jit.is_scripting() and input.is_nested:
-            rows, bounds = self.embed(input.values()), input.offsets()  # type: ignore[attr-defined]
-            return torch.nested.nested_tensor_from_jagged(rows, bounds)
+        if not torch.jit.is_scripting():
+            if not input.is_nested:
+                return readers.read(self.embed, input)
+            rows = readers.read(self.embed, input.values())
+            return torch.nested.nested_tensor_from_jagged(rows, input.offsets())  # type: ignore[attr-defined]
         return self.embed(input)
 
 
@@ -290,5 +293,9 @@ class QuantizedEmbeddingBag(_Quantized):
             return portable.as_node(self, input, offsets, per_sample_weights)
         if not torch.jit.is_scripting() and input.is_nested:
             weights = None if per_sample_weights is None else per_sample_weights.values()
-            return self.pool(input.values(), input.offsets(), weights, self.mode, True)  # type: ignore[attr-defined]
-        return self.pool(input, offsets, per_sample_weights, self.mode, self.include_last_offset)
+            bags = input.values(), input.offsets(), weights  # type: ignore[attr-defined]
+            return readers.read(self.pool, *bags, self.mode, True)
+        has_last = self.include_last_offset
+        if not torch.jit.is_scripting():
+            return readers.read(self.pool, input, offsets, per_sample_weights, self.mode, has_last)
+        return self.pool(input, offsets, per_sample_weights, self.mode, has_last)

@@ -21,9 +21,12 @@ from shardemb.nn.holder import TableHolder
 from shardemb.nn.module import ShardedModule, sharded_modules
 from shardemb.nn.table_view import values_behind
 from shardemb.runtime import private, wrappers
+from shardemb.serving import known_state, notes
 from shardemb.serving import quantize as forms
 from shardemb.serving.closures import Reach
 from shardemb.serving.collection import PlainCollection, RootCollection, check_tables
+from shardemb.serving.export import states_of
+from shardemb.serving.safetensors_file import DTYPE_NAMES
 from shardemb.serving.tables import PlainTable, QuantizedEmbedding, QuantizedEmbeddingBag
 from shardemb.table.sharded_table import ShardedTable, table_of
 from shardemb.table.storage import Form, Named
@@ -64,6 +67,7 @@ def unshard(model: nn.Module, *, quantize: str | None = None, rank0_only: bool =
         for tensor in change.others:
             change.gather_other(tensor)
         group.together(change.make_copy)
+        change.note_state()
     return change.plain
 
 
@@ -78,7 +82,7 @@ class _Unsharding:
         self.plain: nn.Module | None = None
 
     def inspect(self) -> None:
-        contents = Contents(self.model)
+        self.contents = contents = Contents(self.model)
         self.facts |= contents.facts()
         self.tables = list(contents.tables.values())
         self.reach = Reach(self.model)
@@ -187,6 +191,21 @@ class _Unsharding:
         self.plain = plain = memo[id(self.model)].cpu()
         if any(isinstance(module, PlainTable) for module in plain.modules()):
             plain.register_load_state_dict_pre_hook(check_tables)
+
+    def note_state(self) -> None:
+        """Collective. Tell the copy which exports it equals, for `apply_delta`."""
+        contents, digests = self.contents, {}
+        for key in contents.tensors:
+            value = contents.values[key]
+            whole = whole_of(value) if is_spread(value) else value
+            if self.group.rank == 0 and whole.dtype in DTYPE_NAMES:
+                digests[key] = notes.digest_of(whole)
+        own = notes.Notes(states_of(contents), self.quantize, dense=notes.combined(digests))
+        state = self.group.broadcast_object(own.state)
+        if self.plain is not None:
+            tensors = self.plain.state_dict(keep_vars=True)
+            tables = {key: tensors[key] for key in own.tables if key in tensors}
+            known_state.remember(self.plain, state, tables, {})
 
     def _shell(self, module: nn.Module) -> nn.Module:
         """What takes a module's place. It may still lack its state."""

@@ -7,6 +7,7 @@ CPU it has no lines, and only tells the kernels which memory is a file's.
 
 from __future__ import annotations
 
+import array
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -79,7 +80,8 @@ class RowCache:
             for shard in self._shards
             for tensor in (shard.sets, *(lines for _, lines in shard.arrays))
         ]
-        self.numbers = [[len(shard.arrays), *shard.pinned] for shard in self._shards]
+        absent = [0] * (_MOST_ARRAYS - len(tensors))
+        self.numbers = [[len(tensors), *shard.pinned, *absent] for shard in self._shards]
         self.tensors = [
             tensor
             for own, shard in zip(counts.values, self._shards, strict=True)
@@ -156,13 +158,12 @@ def listed(caches: Mapping[int, RowCache]) -> list[torch.Tensor]:
 
     csrc/bindings/offload.h reads it.
     """
-    numbers = [
-        [first + at, *own, *[0] * (1 + _MOST_ARRAYS - len(own))]
-        for first, cache in caches.items()
-        for at, own in enumerate(cache.numbers)
-    ]
-    tensors = [tensor for cache in caches.values() for tensor in cache.tensors]
-    return [torch.tensor(numbers, device="cpu"), *tensors] if numbers else []
+    words, tensors = array.array("q"), []
+    for first, cache in caches.items():
+        tensors += cache.tensors
+        for at, own in enumerate(cache.numbers):
+            words.extend((first + at, *own))
+    return [torch.frombuffer(words, dtype=torch.int64), *tensors] if words else []
 
 
 def _shards_of(
@@ -174,7 +175,7 @@ def _shards_of(
     parts = []
     for tensor in tensors:
         # Row-wise state is flat, and so is anything of several shards.
-        is_rowwise = tensor.dim() == 1 and len(tensor) != elements
+        is_rowwise = tensor.dim() == 1 and (tensors[0].dim() == 2 or len(tensor) != elements)
         own = [(height, 1 if is_rowwise else width) for height, width in shapes]
         flat = tensor._host.view(-1)[: sum(map(math.prod, own))].split([h * w for h, w in own])
         parts.append([part.view(shape) for part, shape in zip(flat, own, strict=True)])

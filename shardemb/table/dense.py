@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import NoneType
 from typing import Any
 
 import torch
 
-from shardemb.layout.grid import on_rank
+from shardemb.layout.grid import Grid, cells, on_rank
 from shardemb.layout.table import Table, sum_dtype
 from shardemb.runtime import memory, offloaded, ops
 from shardemb.table import storage
 from shardemb.table.blocks import Spread, spread_of
+from shardemb.table.history import Base
 from shardemb.table.sharded_table import ShardedTable
-from shardemb.table.storage import ROWWISE_STATE, Commit, Form, Listing, Named
+from shardemb.table.storage import ROWWISE_STATE, Changes, Commit, Form, Listing, Named
 from shardemb.tensor.move import Move
 from shardemb.tensor.operands import own_part
 from shardemb.tensor.place import Kind, Place
@@ -32,6 +32,7 @@ class DenseTable(ShardedTable, holds=Table):
         return self.parameter._local
 
     def initialize(self, std: float, padding_idx: int | None) -> None:
+        self.note_write()
         for rows, columns, values in self.local_shards():
             for first, band in offloaded.bands(values):
                 ops.initialize(band, rows.start + first, columns.start, self.seed, std)
@@ -96,33 +97,85 @@ class DenseTable(ShardedTable, holds=Table):
 
     def plan_scatter(self, move: Move, state: Mapping[str, Any], key: str) -> Callable[[], Commit]:
         plan_scatter(move, self.local, self.place, range(self.rows), state.get(key))
-        return lambda: NoneType  # the move writes the values
+        return lambda: self.note_write  # the move writes the values
 
     def plan_reshard(
         self, move: Move, place: Place, state: Sequence[Any]
     ) -> Callable[[int], tuple[list[Any], Commit]]:
         weight, *moved = (_moved(move, tensor, place) for tensor in (self.parameter, *state))
-        return lambda _: (moved, functools.partial(self.reshard, place, weight._local))
+        stamps = None if self.stamps is None else self.new_stamps(place)
+        if self.stamps is not None and stamps is not None:
+            old, new = _by_row(self.place, self.stamps), _by_row(place, stamps)
+            move.add(old, self.grid, new, place.grid, stamps.dtype, rowwise=True)
+
+        def commit() -> None:
+            self.stamps = stamps
+            self.reshard(place, weight._local)
+
+        return lambda _: (moved, commit)
 
     def forms(self) -> dict[str, Form]:
         return {"weight": Form(self.local.dtype, self.place.shape)}
 
     def bands(self) -> Iterator[Named]:
+        def plan(move: Move, rows: range) -> Named:
+            parts = [part for part, _ in own_parts(self.local, self.place, rows)]
+            return {"weight": self._plan_band(move, parts, cropped(self.grid, rows))}
+
+        return self._in_bands(self.rows, plan)
+
+    def changes_since(self, base: Base) -> Changes:
+        """The changed rows of each block form a matrix, with a grid like the table's."""
+        assert self.stamps is not None
+        period = -1 if self.history.is_rewritten_since(base) else base.period
+        stamps = _by_row(self.place, self.stamps)
+        changed = self.group.locally(lambda: [(s[:, 0] > period).nonzero()[:, 0] for s in stamps])
+        counts = [iter(own) for own in self.group.gather_objects(list(map(len, changed)))]
+        heights = [0] * len(self.grid.rows)
+        for cell in cells(self.grid, self.group.size):
+            heights[cell.row_block] = next(counts[cell.owner])
+        grid, count = Grid(heights, self.grid.columns, self.grid.owners), sum(heights)
+        mine = (cell for cell in cells(self.grid, self.group.size) if cell.owner == self.group.rank)
+        firsts = [sum(heights[: cell.row_block]) for cell in mine]
+
+        def plan(move: Move, rows: range) -> Named:
+            parts, ids = [], []
+            for (own, _, values), all_, at in zip(
+                self.local_shards(), changed, firsts, strict=True
+            ):
+                if len(some := all_[max(0, rows.start - at) : max(0, rows.stop - at)]):
+                    parts.append(values.index_select(0, some))
+                    ids.append((some + own.start)[:, None])
+            return {
+                "weight/ids": self._plan_band(move, ids, cropped(grid, rows), True)[:, 0],
+                "weight/rows": self._plan_band(move, parts, cropped(grid, rows)),
+            }
+
+        forms = {
+            "weight/ids": Form(torch.int64, (count,)),
+            "weight/rows": Form(self.local.dtype, (count, self.dim)),
+        }
+        return Changes(forms, lambda: self._in_bands(count, plan))
+
+    def _in_bands(self, count: int, plan: Callable[[Move, range], Named]) -> Iterator[Named]:
         row_bytes = self.dim * max(self.local.element_size(), 4)
         height = max(1, storage.BAND_BYTES // max(1, row_bytes))
-        for first in range(0, self.rows, height):
-            rows, move = range(self.rows)[first:][:height], Move(self.group, self.local.device)
-            band = {"weight": self.group.locally(functools.partial(self._plan_band, move, rows))}
+        for first in range(0, count, height):
+            rows, move = range(count)[first:][:height], Move(self.group, self.local.device)
+            band = self.group.locally(functools.partial(plan, move, rows))
             move.run()
             yield band
             del band, move  # before the next is allocated
 
-    def _plan_band(self, move: Move, rows: range) -> torch.Tensor:
-        like, target = self.local, on_rank(len(rows), self.dim, 0)
-        band = memory.empty((len(rows) * (self.group.rank == 0), self.dim), like.dtype, _CPU)
-        sources = [part for part, _ in own_parts(like, self.place, rows)]
+    def _plan_band(
+        self, move: Move, parts: list[torch.Tensor], grid: Grid, are_ids: bool = False
+    ) -> torch.Tensor:
+        """The tensor on rank 0 that `move` will fill with a matrix of which these are parts."""
+        height, dtype = sum(grid.rows), torch.int64 if are_ids else self.local.dtype
+        shape = height * (self.group.rank == 0), 1 if are_ids else self.dim
+        band = memory.empty(shape, dtype, _CPU)
         targets = [band] if band.numel() else []
-        move.add(sources, cropped(self.grid, rows), targets, target, like.dtype)
+        move.add(parts, grid, targets, on_rank(height, self.dim, 0), dtype, are_ids)
         return band
 
     def list_to_save(self, key: str, summaries: Sequence[Any], header: dict[str, Any]) -> Listing:
@@ -150,6 +203,10 @@ class _Listing(Listing):
         if is_dense and (present._place, present.dtype, present.device) == (place, dtype, device):
             return present
         return ShardedTensor(place.zeros(dtype, device), place)
+
+
+def _by_row(place: Place, stamps: torch.Tensor) -> list[torch.Tensor]:
+    return place.replace(kind=Kind.ROWS).parts(stamps[:-1])
 
 
 def _moved(move: Move, tensor: ShardedTensor, place: Place) -> ShardedTensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import secrets
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,11 +16,12 @@ from torch import nn
 
 from shardemb.layout.grid import Grid
 from shardemb.layout.table import Table, offload_of
-from shardemb.runtime import offloaded, private
+from shardemb.runtime import memory, offloaded, private, streams, tracing
 from shardemb.runtime.errors import memory_error
 from shardemb.runtime.group import Group
 from shardemb.table.cache import Counts, RowCache, cache_for
-from shardemb.table.storage import Storage
+from shardemb.table.history import History
+from shardemb.table.storage import Commit, Storage
 from shardemb.tensor.functions import register
 from shardemb.tensor.place import Place
 from shardemb.tensor.sharded import Link, ShardedTensor, attributes_of
@@ -105,6 +107,8 @@ class ShardedTable(Storage):
         self.bytes_sent = 0  # by the calls that read all its rows
         self.renormed = False  # some module looks it up with max_norm
         self.cache_counts: Counts | None = None
+        self.history = History()
+        self._noted = self._updates, 0  # what `_note_changes` last saw
         register(ShardedTensor)
 
     def _set_grid(self, grid: Grid) -> None:
@@ -167,7 +171,8 @@ class ShardedTable(Storage):
 
     def set_noise(self, seed: int, updates: int) -> None:
         """In place on the device, so that a captured CUDA graph follows."""
-        self._seed, self._updates = seed, updates
+        self._note_changes()
+        self._seed, self._updates, self._noted = seed, updates, (updates, self._noted[1])
         if (noise := self._noise()) is not None:
             noise.copy_(torch.tensor([seed, updates], device="cpu"))
 
@@ -178,9 +183,66 @@ class ShardedTable(Storage):
         engine = self.engine()
         return engine.noise[self.number] if engine and engine.is_current() else None
 
+    def note_write(self) -> None:
+        """Before an operation that may change any row."""
+        self.history.note_write()
+        if streams.is_capturing(self.local.device):
+            self.history.note_capture(is_counted=False, is_noted=False)
+
+    def _note_changes(self) -> None:
+        """Those that cost the history nothing when they happen: steps, and writes to a view."""
+        before, self._noted = self._noted, (self.updates, _version_of(self.local))
+        if self._noted[0] != before[0]:
+            self.history.note_change()
+        if self._noted[1] != before[1]:
+            self.history.note_write()
+
+    def _note_values(self, local: torch.Tensor, is_same: bool = False) -> None:
+        """Before it takes other values. A move to another device is no change."""
+        if self.history.name is not None:
+            before = self.local
+            if local.is_meta:
+                self.history.restart(None, self.steps)
+            elif not (is_same or _is_moved(before, local)) or _version_of(before) != self._noted[1]:
+                self.history.note_write()
+        self._noted = self._noted[0], _version_of(local)
+
+    def rename(self, name: str, is_rewritten: bool) -> None:
+        self.history.rename(name, is_rewritten, self.steps)
+        self._start_period()
+
+    def restart_history(self, name: str | None) -> None:
+        """Once it has been loaded with the state of that name."""
+        self._note_changes()
+        self.history.restart(name, self.steps)
+        self._start_period()
+
+    def _start_period(self) -> None:
+        if self.stamps is not None:
+            self.stamps[-1:].fill_(self.history.period)
+
+    def plan_tracking(self) -> Commit:
+        """The commit starts to note which rows change."""
+        stamps = None if self.place.is_list else self.new_stamps(self.place)
+
+        def commit() -> None:
+            self.stamps, self.history.is_tracked = stamps, True
+            if (engine := self.engine()) is not None and engine.is_current():
+                engine.shards().follow_stamps()
+
+        return commit
+
+    def new_stamps(self, place: Place) -> torch.Tensor:
+        rows = sum(len(rectangle.rows) for rectangle in place.rectangles)
+        stamps = memory.zeros((rows + 1,), torch.int32, self.local.device)
+        stamps[-1:].fill_(self.history.period)
+        return stamps
+
     def bind(self, parameter: Any) -> None:
         """Take another Parameter, which has this table's place."""
         local = self.place.kept(parameter._local)
+        if local is not getattr(getattr(self, "parameter", None), "_local", None):
+            self._note_values(local)
         self._forget_shards()
         if hasattr(self, "parameter"):
             self.parameter._traced_as = None
@@ -204,6 +266,8 @@ class ShardedTable(Storage):
     def rebind(self, local: torch.Tensor) -> None:
         self.settle()
         before, local = self.local, self.place.kept(local)
+        if local is not before:
+            self._note_values(local)
         if (local.dtype, local.device) != (before.dtype, before.device):
             self._forget_shards()
             self.parameter._rebind(local)
@@ -218,6 +282,7 @@ class ShardedTable(Storage):
     def reshard(self, place: Place, local: torch.Tensor) -> None:
         """Take this rank's values in another layout. The Parameter stays the same object."""
         self._forget_shards()
+        self._note_values(local, is_same=True)
         self.offload = place.offload
         self._set_grid(place.grid)
         self.parameter._local = local
@@ -229,6 +294,10 @@ class ShardedTable(Storage):
 
     def _changed(self) -> None:
         self.group.use_device(self.local.device)
+        if (stamps := self.stamps) is not None and stamps.device != self.local.device:
+            self.stamps = (
+                self.new_stamps(self.place) if stamps.is_meta else stamps.to(self.local.device)
+            )
         if (counts := self.cache_counts) is not None:
             form = len(counts.values), counts.values.device
             self.cache_counts = (
@@ -274,6 +343,32 @@ class ShardedTable(Storage):
         local = whole if self.place.is_list else self.place.cut(whole).contiguous()
         self.bind(nn.Parameter(ShardedTensor(local, self.place)))
         self.take_over(parameter)
+
+
+def name_states(group: Group, tables: Sequence[ShardedTable]) -> list[str]:
+    """Collective. The name of each table's present state."""
+    for table in tables:
+        table._note_changes()
+    own = [table.history.unnamed() for table in tables]
+    (name, _), *_ = everyone = group.gather_objects((secrets.token_hex(16), own))
+    for number, (table, *seen) in enumerate(
+        zip(tables, *(own for _, own in everyone), strict=True)
+    ):
+        if any(is_changed for is_changed, _ in seen):
+            table.rename(f"{name}.{number}", any(is_rewritten for _, is_rewritten in seen))
+    return [str(table.history.name) for table in tables]
+
+
+def _version_of(local: torch.Tensor) -> int:
+    return 0 if local.is_inference() else tracing.version_of(local)
+
+
+def _is_moved(before: torch.Tensor, after: torch.Tensor) -> bool:
+    """Whether they are the same values on different devices."""
+    if before.is_meta or before.device == after.device or before.dtype != after.dtype:
+        return False
+    bands = (own.view(-1).split(1 << 22) for own in (before, after))
+    return all(torch.equal(old.to(new.device), new) for old, new in zip(*bands, strict=True))
 
 
 def table_of(parameter: Any) -> ShardedTable | None:

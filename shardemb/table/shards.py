@@ -71,9 +71,13 @@ class Shards:
             for dtype in TABLE_DTYPES
             if self.offloaded
         }
-        self._listed: dict[tuple[cache.RowCache, ...], list[torch.Tensor]] = {}
         self._capacities: list[int] | None = None
         self.follow_capacities()
+        self.follow_stamps()
+
+    def follow_stamps(self) -> None:
+        stamps = [table.stamps for table in self.tables]
+        self.stamps = stamps if any(own is not None for own in stamps) else None
 
     def follow_capacities(self) -> None:
         """Describe the shards again, if a mapped table has grown. Routes don't depend on that."""
@@ -104,10 +108,7 @@ class Shards:
         }
         for own in caches.values():
             own.use(changes)
-        if (key := tuple(caches.values())) not in self._listed:
-            current = (k for k in self._listed if not any(own.is_released for own in k))
-            self._listed = {k: self._listed[k] for k in current} | {key: cache.listed(caches)}
-        return self._listed[key]
+        return cache.listed(caches)
 
     def slot_versions(self) -> list[int]:
         return [table.version for table in self.mapped.values()]
@@ -158,4 +159,5 @@ def _native_grid(table: ShardedTable, path: _C.Path, kind: torch.dtype) -> _C.Ta
     if not isinstance(table, MappedStorage):
         return _C.TableGrid(rows, columns, owners, dtype, path)
     positions = table.positions_by_block()
-    return _C.TableGrid(positions, columns, owners, dtype, path, True, len(table.values()))
+    keyed = True, len(table.values()), table.padding_key
+    return _C.TableGrid(positions, columns, owners, dtype, path, *keyed)

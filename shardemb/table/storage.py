@@ -18,6 +18,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 
 from shardemb.table.blocks import Spread
+from shardemb.table.history import Base
 from shardemb.tensor.move import Move
 from shardemb.tensor.place import Kind, Place
 
@@ -38,6 +39,13 @@ class Form(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Changes(NamedTuple):
+    """A table's entries in a delta, by field, as `forms` and `bands` have those of an export."""
+
+    forms: dict[str, Form]
+    bands: Callable[[], Iterator[Named]]
 
 
 class Listing(ABC):
@@ -121,6 +129,16 @@ class Storage(ABC):
     def bands(self) -> Iterator[Named]:
         """Collective. Those fields on rank 0's CPU, some rows at a time, in their order."""
 
+    # Deltas.
+
+    # If the kernels note changes: each row's last period, and then the present one. See history.py.
+    stamps: torch.Tensor | None = None
+    steps = 0  # those that have touched a mapped table
+
+    @abstractmethod
+    def changes_since(self, base: Base) -> Changes:
+        """Collective."""
+
     # Checkpoints.
 
     def summary(self) -> Any:
@@ -165,6 +183,7 @@ class MappedStorage(Storage):
     """What a table has beside, if a hash map gives each id its slot."""
 
     version: int  # it grows whenever slots may have changed
+    padding_key: int | None
 
     @abstractmethod
     def slot_map(self) -> torch.Tensor:
@@ -205,13 +224,31 @@ class MappedStorage(Storage):
         """Collective. Those that have a slot, on all ranks together."""
 
     @abstractmethod
-    def evict(self, idle_steps: int | None, keep: int | None) -> int:
+    def all_ids(self) -> torch.Tensor:
+        """Collective. Those ids, rising, on the CPU."""
+
+    @abstractmethod
+    def sorted_ids(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """This rank's ids, rising, and their slots."""
+
+    @abstractmethod
+    def upsert(self, keys: Any, rows: Any) -> None:
+        """Collective. Each rank brings its own."""
+
+    @abstractmethod
+    def evict(self, idle_steps: int | None, keep: int | None, keys: Any) -> int:
         """Collective. Returns how many ids went."""
+
+    @abstractmethod
+    def keep_within_limit(self) -> None:
+        """Collective. After a step, which may have stored too many ids."""
 
 
 def key_of(key: str, field: str) -> str:
     """In a state dict, from the key of a table's Parameter."""
-    return key if field == "weight" else key.removesuffix("weight") + field
+    if field.startswith("weight"):  # or a part of it, in a delta
+        return key + field.removeprefix("weight")
+    return key.removesuffix("weight") + field
 
 
 def check_state_shapes(table: str, given: Named, expected: Mapping[str, Sequence[int]]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from shardemb.runtime import private
+from shardemb.runtime.offloaded import is_offloaded
 from shardemb.tensor import operands, reading
 from shardemb.tensor.place import Place
 from shardemb.tensor.rules import FUNCTIONS, Args, Kwargs, name_of
@@ -119,8 +120,11 @@ def _refuse_memory(function: Any, args: Args, kwargs: Kwargs) -> None:
 def _share_memory(function: Any, args: Args, kwargs: Kwargs) -> Any:
     x, local = args[0], vars(whole_behind(args[0])).get("_local")  # a compact gradient has none
     has_memory = local is not None and not local.is_sparse
+    if is_offloaded(local):
+        return getattr(local, name_of(function))()
     if name_of(function) == "is_shared":
         return has_memory and function(local)
     if has_memory:
-        function(whole_behind(x)._writable())
+        whole_behind(x)._settle()
+        function(local)
     return x

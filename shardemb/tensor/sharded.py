@@ -42,6 +42,9 @@ class Table(Protocol):
     def settle(self) -> None:
         """Run the fused lookups of it that were put off. Collective if there are any."""
 
+    def note_write(self) -> None:
+        """Called before its values are written to."""
+
     def rebind(self, local: torch.Tensor) -> None:
         """Give the Parameter other values, which may have another dtype or device."""
 
@@ -136,7 +139,9 @@ class ShardedTensor(Sharded):
 
     def _writable(self) -> torch.Tensor:
         """The local values, ready to be written to."""
-        self._settle()
+        if self._link is not None and (table := self._table()):
+            table.settle()
+            table.note_write()
         return self._local
 
     def _rebind(self, local: torch.Tensor) -> None:

@@ -98,7 +98,9 @@ def test_replays_use_the_cache_and_readers_see_what_they_wrote(on):
     for _ in range(2):
         for _ in range(2):
             run.refill()
+            coming = run.module.prefetch(run.batch)
             graph.replay()
+            run.module(coming).values.sum()
             assert_close(loss, run.follow())
         run.assert_equals_unsharded()
     with pytest.raises(RuntimeError, match="a CUDA graph has captured the cache of table"):

@@ -92,7 +92,7 @@ def test_reads_version_1():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2.*upgrade"),
+        ('"version": 1', '"version": 3', "version 3.*upgrade"),
         ('"version": 1', '"version": true', "its version is True"),
         ("shardemb.plan", "other", "not a shardemb plan"),
         ('"world_size": 3', '"world_size": 2', "'item' names rank 2"),

@@ -5,7 +5,7 @@ import functools
 
 import torch
 import torch.distributed as dist
-from op_cases import retrieve, train_keyed
+from op_cases import retrieve, train_keyed, train_offloaded
 from protected import AgainstProtectedPages, kernel_ops
 from workers import on_ranks
 
@@ -112,7 +112,7 @@ def test_kernels_stay_within_their_tensors(on):
     for dtype in DTYPES:
         jobs = [functools.partial(pack, dtype), replicas(dtype)]
         jobs.append(functools.partial(retrieve, "cpu", dtype))
-        jobs.append(functools.partial(train_keyed, "cpu", dtype, alone))
+        jobs += [functools.partial(f, "cpu", dtype, alone) for f in (train_keyed, train_offloaded)]
         for group, sharding in ((alone, "table"), (None, "column"), (None, "row")):
             jobs += jobs_for(dtype, group, sharding)
         for instruction_set in _C.instruction_sets():

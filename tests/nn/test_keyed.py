@@ -301,7 +301,7 @@ def test_what_is_not_supported_is_refused_by_name(on):
         (RuntimeError, "keyed table", lambda: torch.optim.Adagrad(tables.parameters())),
         (TypeError, "no matrix", lambda: tables.full_weight("t")),
         (RuntimeError, "keyed table", lambda: tables.weight("t").norm()),
-        (TypeError, "no matrix", lambda: tables.topk("t", torch.ones(4), 1)),
+        (TypeError, "no matrix", lambda: tables.scores("t", torch.ones(4))),
         (RuntimeError, "keyed table", lambda: nn.init.normal_(tables.weight("t"))),
         (RuntimeError, "keyed table", lambda: nn.utils.parameters_to_vector(tables.parameters())),
         (RuntimeError, "keyed table", lambda: averaged.update_parameters(tables)),
@@ -310,7 +310,7 @@ def test_what_is_not_supported_is_refused_by_name(on):
             "autograd.grad",
             lambda: torch.autograd.grad(tables({"t": ids})["t"].sum(), tables.weight("t")),
         ),
-        (ValueError, "idle_steps, keep or both", lambda: tables.evict("t")),
+        (ValueError, "idle_steps, keep or keys", lambda: tables.evict("t")),
         (
             ValueError,
             "rank 1: evict: keep must be at least 0",

@@ -46,6 +46,7 @@ def scratch_files(folder):
         ({"offload": True}, TypeError, 'offload must be None, "cpu" or a folder'),
         ({"offload": ""}, ValueError, 'offload must be None, "cpu" or a folder'),
         ({"cache": -1}, ValueError, "cache must be None, a number of bytes"),
+        ({"cache": 0.1}, ValueError, "cache must be None, a number of bytes"),
         ({"cache": "lots"}, ValueError, "cache must be None, a number of bytes"),
     ],
 )
@@ -161,3 +162,23 @@ def test_a_killed_job_leaves_no_files(tmp_path):
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_keyed_table_gives_its_old_files_back(tmp_path):
+    model = EmbeddingCollection([KeyedTable("a", DIM, offload=tmp_path)])
+    optimizer, held = shardemb.optim.RowwiseAdagrad(model.parameters()), []
+    for _ in range(3):
+        # The first step finds a table without keys.
+        for ids in (torch.arange(0), torch.arange(500)):
+            model({"a": ids[:, None]}).values.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        held.append(len(scratch_files(tmp_path)))
+        model.evict("a", keep=1)
+        model.load_state_dict(model.state_dict())
+    assert held[0] == held[1] == held[2]
+
+
+def test_shared_memory_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match="offloaded table can't be moved to shared memory"):
+        shardemb.Embedding(ROWS, DIM, offload=tmp_path).share_memory()

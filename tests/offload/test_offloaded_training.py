@@ -2,10 +2,12 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 from pairs import DIM, HOMES, ROWS, Pair, assert_same_bits, offload_for
+from simulated.memory import running_out
 from torch import nn
 from twins import assert_same, ids_for, train_both, twins
 from workers import on_ranks
@@ -156,9 +158,21 @@ def test_plain_code_sees_and_changes_the_latest_values(on, home, tmp_path):
             with torch.no_grad():
                 found.append(use(model.weight("a"), model))
         assert_same_bits(*found)
+    for model, optimizer in pair:
+        state = optimizer.state[model.weight("a")]
+        state["sum"] = state["sum"] * 0.5
     pair.train(1)
     pair.assert_same()
     assert is_offloaded(pair.offloaded.weight("a"))
+
+
+@on_ranks(1, kernels=("simulated",))
+def test_writes_in_place_need_no_copy_of_the_shard_on_the_gpu(on):
+    table, other = (shardemb.Embedding(ROWS, DIM, device=on.device, offload="cpu") for _ in "ab")
+    expected = (2 * table.full_weight()).lerp(other.full_weight(), 0.25)
+    with mock.patch.object(offloaded, "BAND_BYTES", 500), running_out(1000), torch.no_grad():
+        torch._foreach_lerp_([table.weight.mul_(2)], [other.weight], 0.25)
+    assert_same_bits(table.full_weight(), expected)
 
 
 @pytest.mark.parametrize("home", HOMES)

@@ -9,7 +9,16 @@ import runpy
 
 import pytest
 import torch
-from op_cases import Case, Intercepted, grid, native_ops, retrieve, run_op, train_keyed
+from op_cases import (
+    Case,
+    Intercepted,
+    grid,
+    native_ops,
+    retrieve,
+    run_op,
+    train_keyed,
+    train_offloaded,
+)
 from support import ROOT
 from torch._C import DispatchKey, DispatchKeySet
 
@@ -82,6 +91,7 @@ def recorded_calls(device):
         retrieve(device)
         sort_ahead(device, calls)
         train_keyed(device)
+        train_offloaded(device)
         for name, arguments in packing_calls(device).items():
             getattr(torch.ops.shardemb, name)(*arguments)
     return calls
