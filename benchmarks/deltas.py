@@ -41,7 +41,7 @@ def delta(bench: Bench, name: str, keyed: bool, folder: Path) -> None:
         tables.upsert(table, torch.arange(rows), torch.randn(rows, 64))
     shardemb.track_changes(tables)
     plain, whole, part = shardemb.unshard(tables), folder / "whole", folder / "delta"
-    times: dict[str, list[float]] = {"whole": [], OURS: [], "apply": [], "load": []}
+    times: dict[str, list[float]] = {"whole": [], OURS: [], "apply": []}
     for _ in range(2 if bench.quick else 3):
         times["whole"].append(bench.time(lambda _: shardemb.export(whole, tables), 0, 1))
         ids = torch.randperm(rows, device=bench.device)[: rows // 1000]
@@ -50,10 +50,10 @@ def delta(bench: Bench, name: str, keyed: bool, folder: Path) -> None:
         optimizer.zero_grad()
         times[OURS].append(bench.time(lambda _: shardemb.export(part, tables, since=whole), 0, 1))
         times["apply"].append(bench.time(lambda _: shardemb.apply_delta(plain, part), 0, 1))
-    batch = dict.fromkeys(names, ids)
-    assert torch.equal(plain({k: v.cpu() for k, v in batch.items()}).values, tables(batch).values.cpu())
+    batch = dict.fromkeys(names, ids.cpu())
+    assert torch.equal(plain(batch).values, tables(batch).values.cpu())
     reload = lambda _: plain.load_state_dict(safetensors.torch.load_file(whole))  # noqa: E731
-    times["load"].append(bench.time(reload, 0, 1))
+    times["load"] = [bench.time(reload, 0, 1) for _ in range(2)]
 
     timed, share = {who: Timing.of(own) for who, own in times.items()}, Figure("ours ÷ whole")
     writing = {who: timed[who] for who in (OURS, "whole")}

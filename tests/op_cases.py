@@ -278,4 +278,5 @@ def train_offloaded(device, dtype=torch.float32, alone=None):
     track_changes(tables)
     tables(tables.prefetch({"t": ids})).values.sum().backward()
     optimizer.step()
+    torch.ops.shardemb.ask_for_rows(torch.zeros(12, 19), ids.cpu())  # else beneath any mode
     return [tables.local_shards("t")[0].values[ids]]

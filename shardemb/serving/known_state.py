@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardemb.runtime import tracing
 from shardemb.table.storage import Named
 
-_ATTRIBUTE = "_shardemb_state"
+_ATTRIBUTE = "_delta_state"
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _versions = weakref.WeakKeyDictionary[nn.Module, WeakIdKeyDictionary]()
 

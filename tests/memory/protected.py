@@ -14,6 +14,8 @@ import torch
 from op_cases import Intercepted, native_ops, run_op
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardemb.runtime.offloaded import is_offloaded
+
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _PROT_NONE = 0
@@ -49,13 +51,13 @@ class AgainstProtectedPages(Intercepted):
         result = run_op(name, tree_map_only(torch.Tensor, self._copy_of, arguments))
         for argument in getattr(torch.ops.shardemb, name).default._schema.arguments:
             for tensor in tree_leaves(arguments[argument.name]) if argument.is_write else ():
-                if tensor is not None and tensor.numel():
+                if tensor is not None and tensor.numel() and not is_offloaded(tensor):
                     storage, (memory, offset) = tensor.untyped_storage(), self._place(tensor)
                     ctypes.memmove(storage.data_ptr(), memory.address + offset, storage.nbytes())
         return result
 
     def _copy_of(self, tensor):
-        if not tensor.numel():
+        if not tensor.numel() or is_offloaded(tensor):
             return tensor
         storage, (memory, offset) = tensor.untyped_storage(), self._place(tensor)
         ctypes.memmove(memory.address + offset, storage.data_ptr(), storage.nbytes())

@@ -347,7 +347,7 @@ def test_errors_reach_every_rank_and_leave_the_old_file_whole(on, tmp_path):
         (TypeError, "Scaled has a forward", lambda: shardemb.unshard(odd, quantize="int8")),
         (TypeError, r"has \['indices'\] beside", lambda: shardemb.unshard(large, quantize="int8")),
         (TypeError, "must be an nn.Module", lambda: shardemb.export(odd, path)),
-        (ValueError, "must name a local file", lambda: shardemb.export(f"{tmp_path}/new/", odd)),
+        (ValueError, "must name a file", lambda: shardemb.export(f"{tmp_path}/new/", odd)),
         (ValueError, "is a file", lambda: shardemb.load(path, odd)),
         (TypeError, "not 'graph'", lambda: shardemb.export(path, sparse)),
         (IsADirectoryError, "it is a folder", lambda: shardemb.export(tmp_path, odd)),

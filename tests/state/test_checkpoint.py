@@ -279,7 +279,7 @@ def test_what_could_not_be_loaded_is_not_saved(on, tmp_path):
         (ValueError, "rank 1: SGD holds a Parameter", {"optimizers": stranger}),
         (ValueError, "differ in optimizer 0", {"optimizers": optimizers[::-1]}),
         (ValueError, "differ in the path", {"path": tmp_path / "other"}),
-        (ValueError, "rank 1: .*must name a folder", {"path": "store://bucket"}),
+        (ValueError, "rank 1: can't use store://bucket", {"path": "store://bucket"}),
     ):
         arguments = {"path": tmp_path / "run", "model": model, "optimizers": optimizers}
         with pytest.raises(error, match=message):

@@ -230,6 +230,29 @@ class Program:
         self.served.load_state_dict(load_file(path))
         self.serve()
 
+    def upsert(self):
+        oracle = self.rng.choice(self.oracles)
+        keys, value = self.rng.sample(KEYS, 3), self.rng.random()
+        rows = torch.full((3, oracle.spec.dim), value, dtype=DTYPE)
+        self.module.upsert(oracle.spec.name, torch.tensor(keys), rows)
+        for key, row in zip(keys, rows, strict=True):
+            oracle.rows[key], oracle.last[key] = row, oracle.steps
+            oracle.states.pop(key, None)
+            oracle.counts.pop(key, None)
+
+    def send_a_delta(self):
+        base, delta = (self.folder.with_name(name) for name in ("base", "delta"))
+        shardemb.track_changes(self.module)
+        self.served = shardemb.unshard(self.module)
+        shardemb.export(base, self.module)
+        for move in self.rng.choices(["train", "step", "evict", "upsert", "reshard"], k=3):
+            getattr(self, move)()
+        shardemb.export(delta, self.module, since=base)
+        shardemb.apply_delta(self.served, delta)
+        features, counts = self.draw()
+        out = self.served.to(self.on.device)(self.batch(features, counts))
+        self.check_rows(features, out, training=False)
+
     def serve(self):
         features, counts = self.draw()
         out = self.served.to(self.on.device)(self.batch(features, counts))
@@ -238,15 +261,18 @@ class Program:
             oracle.check({k: v.cpu() for k, v in self.served.state_dict().items()}, 1e-7)
 
     def retrieve(self):
-        """Only the fixed table can be ranked, and the refusal disturbs nothing under way."""
+        """A keyed table has no softmax, and the refusal disturbs nothing under way."""
         weight = self.module.full_weight("fixed")
         query, target = (
             weight[: self.on.rank + 1],
             torch.arange(self.on.rank + 1).to(self.on.device),
         )
-        scores, spec = query @ weight.T, self.rng.choice(self.keyed)
+        scores, oracle = query @ weight.T, self.rng.choice(self.oracles)
+        name, ones = oracle.spec.name, query.new_ones(1, oracle.spec.dim)
         with pytest.raises(TypeError, match="is keyed"):
-            self.module.topk(spec.name, query.new_zeros(1, spec.dim), 1)
+            self.module.cross_entropy(name, ones, target[:1])
+        best = sorted(oracle.rows, key=lambda key: (-oracle.rows[key].sum(), key))
+        assert self.module.topk(name, ones, 3)[1].tolist() == [[*best, -1, -1, -1][:3]]
         order = scores.argsort(descending=True)
         assert torch.equal(self.module.topk("fixed", query, 9)[1], order)
         assert torch.equal(self.module.rank("fixed", query, target), order.argsort().diag() + 1)
@@ -293,7 +319,7 @@ MOVES = [
     *("train", "train", "train", "backward", "backward", "clip", "step", "zero_grad", "evict"),
     *("prefetch", "evaluate", "reshard", "restart", "load_state_dicts", "load_the_full_state"),
     *("go_on_with_a_copy", "save_in_the_background", "go_back", "unshard", "export", "retrieve"),
-    *("train", "backward", "evict"),
+    *("train", "backward", "evict", "upsert", "send_a_delta"),
 ]
 
 
