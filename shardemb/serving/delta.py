@@ -73,7 +73,8 @@ def apply_delta(
     Example:
         shardemb.apply_delta(plain, "tuesday.delta")
     """
-    (state, replace), is_module = _tensors_of(target), isinstance(target, nn.Module)
+    state, replace = _tensors_of(target)
+    module = target if isinstance(target, nn.Module) else None
     own, delta = _read(where := located(path))
     fields = {key_of(key, field) for key in own.tables for field in _fields_of(key, delta)}
     whole = {key: value for key, value in delta.items() if not _is_part(key, own)}
@@ -81,12 +82,12 @@ def apply_delta(
         raise ValueError(f"{where} is for another model: only one of them has {sorted(missing)}")
     dense = {key: state[key] for key in whole.keys() - fields}
     tables = {key: state[key] for key in own.tables}
-    known, checksums = known_state.recall(target, tables) if is_module else (None, {})
+    known, checksums = (None, {}) if module is None else known_state.recall(module, tables)
     is_sure = known is not None and checksums.keys() == tables.keys()
     if onto is not None and not is_sure:
-        known, is_sure = notes.read_notes(located(onto))[0].state, is_module
+        known, is_sure = notes.read_notes(located(onto))[0].state, module is not None
     if known is None:
-        what = "this copy, which has been loaded or written to," if is_module else "a dict"
+        what = "a dict" if module is None else "this copy, which has been loaded or written to,"
         raise ValueError(f"name the file that {what} last came from, with onto=")
     _check_order(known, None if is_sure else dense, own, where)
 
@@ -107,8 +108,8 @@ def apply_delta(
         with readers.writing(), torch.inference_mode():
             for commit in writes:
                 commit()
-        if isinstance(target, nn.Module):
-            known_state.remember(target, own.state, tables, checksums)
+        if module is not None:
+            known_state.remember(module, own.state, tables, checksums)
 
 
 def _tensors_of(target: Any) -> tuple[Named, Replace]:
