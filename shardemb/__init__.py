@@ -16,6 +16,7 @@ from shardemb.nn.collection import EmbeddingCollection
 from shardemb.nn.convert import dense_parameters, parallelize, table_parameters
 from shardemb.nn.data_parallel import data_parallel
 from shardemb.nn.embedding import Embedding, EmbeddingBag
+from shardemb.nn.loader import prefetch
 from shardemb.optim.clip import clip_grad_norm_
 from shardemb.optim.scaler import GradScaler
 from shardemb.planner.make_plan import make_plan, plan_of
@@ -58,6 +59,7 @@ __all__ = [
     "pack",
     "parallelize",
     "plan_of",
+    "prefetch",
     "reduce_scatter",
     "reshard",
     "save",

@@ -28,10 +28,10 @@ class _Unchecked(Selection):
 
     def places_among(self, keys: Sequence[str]) -> list[int]:
         places = {key: place for place, key in enumerate(keys)}
-        return [places.get(name, 0) for name in self.names]
+        return [places.get(key, 0) for key in self.keys]
 
     def entries(self, batch: Mapping[str, Any]) -> list[Any]:
-        return [batch[name if name in batch else next(iter(batch))] for name in self.names]
+        return [batch[key if key in batch else next(iter(batch))] for key in self.keys]
 
 
 class TracedModule(Bridge):
@@ -98,7 +98,7 @@ class TracedModule(Bridge):
         if isinstance(of, int):
             tables = [of]
         else:
-            tables = [feature.table for feature in features if of is None or feature.name in of]
+            tables = [feature.table for feature in features if of is None or feature.is_among(of)]
         reach = reach_of(tables, len(self._tables))
         if reach not in self._anchored:
             self._anchored[reach] = "_".join(["anchor", *map(str, reach or ())])

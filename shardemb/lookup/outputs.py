@@ -40,6 +40,7 @@ class Outputs:
         }
         # By name: the feature's output, and its place among that output's features.
         self.places = {feature.name: found[number] for number, feature in enumerate(features)}
+        self.unpooled = {own.name: n for n, own in enumerate(features) if not own.spec.pooling}
         self._is_pooled = [bool(feature.spec.pooling) for feature in features]
         # Each output's first feature, and its whole width.
         self._heads = [(own[0], sum(self.widths[n])) for n, own in enumerate(self.members)]

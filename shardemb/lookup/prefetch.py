@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from shardemb.lookup.engine import Engine
+from shardemb.lookup.ragged import Ragged, ragged_in
 from shardemb.lookup.request import Parse, Request
-from shardemb.lookup.route import Route, Routes, as_names
+from shardemb.lookup.route import Route, Routes
 from shardemb.lookup.sources import Sources
 from shardemb.runtime import ops, streams, tracing
 
@@ -34,6 +35,11 @@ class Prefetched:
         self.features = None if request.route.is_whole else tuple(request.route.names)
         self.separate = request.outputs is not request.route.outputs
         self.inverse = request.sources.inverse if request.sources else None
+        self.ragged: dict[str, Ragged] = {}
+        if request.outputs.unpooled and request.error is None:
+            # From the caller's tensors, since the request's may be under way on another stream.
+            found = ragged_in(parse(request.route, batch), request.outputs.unpooled)
+            self.ragged = {name: own.copied() for name, own in found.items()}
 
 
 class SentAhead:
@@ -118,7 +124,7 @@ class SentAhead:
                 "would never see another: give the module the batch itself"
             )
         names = self.request.route.names
-        if features is not None and {*as_names(features)} != {*names}:
+        if features is not None and routes.names_of(features) != names:
             raise ValueError(f"this batch was prefetched for {names}, not {features}")
         self._hand_over(waits=True)
         self.request.set_mode(training)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from shardemb.runtime.group import Group, digest
 from shardemb.table.shards import Shards, native_dtype
 
 _MOST_ROUTES = 64
+_FURTHER_KEYS = ": to ignore them, give the lookup or prefetch features=tables.features"
 
 
 class Routes:
@@ -53,6 +55,13 @@ class Routes:
                 route = self._routes[key] = self._make(self._features, key)
         self.latest = route
         return route
+
+    def names_of(self, names: Iterable[str]) -> list[str]:
+        """Of the features that these choose, followed by those of them that choose none."""
+        given = set(as_names(names))
+        chosen = [feature for feature in self._features if feature.is_among(given)]
+        rest = given.difference(*((feature.name, feature.key) for feature in chosen))
+        return [*(feature.name for feature in chosen), *rest]
 
     def check(self) -> None:
         """Collective. Raise any error that a GPU has found, and the host not yet seen."""
@@ -100,33 +109,39 @@ class Selection:
             wanted = set(names)
             if not wanted:
                 raise ValueError("features must name at least one feature")
-            if unknown := sorted(map(repr, wanted - {feature.name for feature in features})):
+            known = {name for feature in features for name in (feature.name, feature.key)}
+            if unknown := sorted(map(repr, wanted - known)):
                 raise KeyError(f"the collection has no features {', '.join(unknown)}")
-            features = [feature for feature in features if feature.name in wanted]
+            features = [feature for feature in features if feature.is_among(wanted)]
         self.features, self.names = features, [feature.name for feature in features]
+        self.keys = [feature.key for feature in features]
+        # Staging takes each id of a shared source once, so a key's further uses need copies.
+        self.copies = max(Counter(self.keys).values(), default=1)
         self.outputs, self.separate_outputs = Outputs(features), Outputs(features, separate=True)
         self._known: tuple[list[str] | None, list[int]] = None, []
 
     def places_among(self, keys: Sequence[str]) -> list[int]:
-        """Where each feature is among a batch's keys. Most programs give the same every time."""
+        """Where each feature is among `copies` times a batch's keys, which seldom change."""
         known, keys = self._known, list(keys)
         if keys != known[0]:
-            wanted, given = set(self.names), Counter(keys)
+            wanted, given = set(self.keys), Counter(keys)
             for problem, culprits in (
                 ("has unknown", [key for key in given if self.is_whole and key not in wanted]),
                 ("repeats", [key for key, count in given.items() if count > 1 and key in wanted]),
-                ("lacks", [name for name in self.names if name not in given]),
+                ("lacks", [key for key in dict.fromkeys(self.keys) if key not in given]),
             ):
                 if culprits:
-                    raise KeyError(f"the batch {problem} features {', '.join(map(repr, culprits))}")
-            places = {key: place for place, key in enumerate(keys)}
-            known = self._known = keys, [places[name] for name in self.names]
+                    listed = ", ".join(map(repr, culprits))
+                    remedy = _FURTHER_KEYS if problem == "has unknown" else ""
+                    raise KeyError(f"the batch {problem} features {listed}{remedy}")
+            places = {key: itertools.count(place, len(keys)) for place, key in enumerate(keys)}
+            known = self._known = keys, [next(places[key]) for key in self.keys]
         return known[1]
 
     def entries(self, batch: Mapping[str, Any]) -> list[Any]:
         """Each feature's item of a dict."""
         self.places_among(batch)  # type: ignore[arg-type]
-        return [batch[name] for name in self.names]
+        return [batch[key] for key in self.keys]
 
 
 class Route(Selection):
@@ -164,7 +179,7 @@ class Route(Selection):
                 -1 if spec.padding_idx is None else spec.padding_idx,
                 self.outputs.places[name][0],
             )
-            for name, table, spec in features
+            for name, table, spec, _ in features
         ]
         wire_dtype = None if comm_dtype is None else native_dtype(comm_dtype)
         self.description = shards.upload(shards.grids.route(options, wire_dtype, static))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from shardemb._C import wire
-from shardemb.layout.table import TABLE_DTYPES, Table
+from shardemb.layout.table import TABLE_DTYPES, Table, features_of, specs_by_feature
 
 MAX_IDS = 2**31 - 2
 _INTEGERS = (torch.int64, torch.int32)
@@ -24,10 +25,30 @@ class Feature(NamedTuple):
     name: str
     table: int  # among the engine's
     spec: Table
+    shared: str | None = None  # the batch's key, where other tables have it too
+
+    @property
+    def key(self) -> str:
+        return self.shared or self.name
+
+    def is_among(self, names: Collection[str]) -> bool:
+        return self.name in names or self.key in names
 
     def __str__(self) -> str:
         table = f"table {self.spec.name!r}"
         return table if self.name == self.spec.name else f"feature {self.name!r} of {table}"
+
+
+def features_in(tables: Sequence[Table], numbers: Iterable[int] | None = None) -> list[Feature]:
+    """A key that several tables look up gives the features `key@table`, as in TorchRec."""
+    uses = Counter(key for table in tables for key in features_of(table))
+    return [
+        Feature(f"{key}@{table.name}", number, own, key)
+        if uses[key] > 1
+        else Feature(key, number, own)
+        for number, table in zip(numbers or range(len(tables)), tables, strict=True)
+        for key, own in specs_by_feature(table).items()
+    ]
 
 
 class Source(NamedTuple):

@@ -81,7 +81,7 @@ def sources_of(selection: Selection, batch: Any) -> Sources:
     inverse = batch.inverse_indices_or_none()
     if inverse is not None:
         inverse = _inverse_by_name(selection, list(inverse[0]), inverse[1])
-    return Sources(*sources[:4], list(batch.stride_per_key()), inverse)
+    return Sources(*sources[:4], list(batch.stride_per_key()) * selection.copies, inverse)
 
 
 def keys_of(batch: Any) -> list[str]:
@@ -124,9 +124,15 @@ def is_jagged(value: Any) -> bool:
 
 def _shared(selection: Selection, keys: list[str], ids: Any, lengths: Any, weights: Any) -> Sources:
     places = selection.places_among(keys)
-    if weights is None:
-        return Sources([ids, lengths], [LENGTHS], places, len(keys))
-    return Sources([ids, lengths, weights], [LENGTHS + WEIGHTED], places, len(keys))
+    tensors = [ids, lengths] if weights is None else [ids, lengths, weights]
+    if (copies := selection.copies) > 1:  # what is no list of values is left to the checks
+        tensors = [torch.cat([t] * copies) if _is_list(t) else t for t in tensors]
+    form = LENGTHS if weights is None else LENGTHS + WEIGHTED
+    return Sources(tensors, [form], places, len(keys) * copies)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dim() == 1
 
 
 def _inverse_by_name(
@@ -136,6 +142,7 @@ def _inverse_by_name(
     if bags.dim() != 2 or bags.shape[0] != len(keys):
         raise ValueError(f"the inverse indices of {len(keys)} keys have shape {tuple(bags.shape)}")
     places = {key: place for place, key in enumerate(keys)}
-    if missing := [name for name in selection.outputs.pooled if name not in places]:
+    pooled = [feature for feature in selection.features if feature.spec.pooling]
+    if missing := [feature.key for feature in pooled if feature.key not in places]:
         raise KeyError(f"the inverse indices lack features {', '.join(map(repr, missing))}")
-    return {name: bags[places[name]] for name in selection.outputs.pooled}
+    return {feature.name: bags[places[feature.key]] for feature in pooled}

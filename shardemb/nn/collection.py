@@ -11,12 +11,14 @@ import torch
 import torch.distributed as dist
 
 from shardemb.layout.sharding import Sharding
-from shardemb.layout.table import Table, features_of
+from shardemb.layout.table import Table
 from shardemb.lookup import calls
 from shardemb.lookup.forward import Lookup
 from shardemb.lookup.prefetch import Prefetched
+from shardemb.lookup.ragged import ragged_in
 from shardemb.lookup.request import Request
 from shardemb.lookup.route import as_names
+from shardemb.lookup.sources import features_in
 from shardemb.nn.batch import keys_of, sources_of
 from shardemb.nn.construct import Config, Device, build_tables
 from shardemb.nn.holder import TableHolder, refuse_old_keys
@@ -34,7 +36,8 @@ class EmbeddingCollection(CollectionRetrieval):
     Building it and calling it are collective.
 
     Args:
-        tables: `Table`s and `KeyedTable`s, with distinct names and features.
+        tables: `Table`s and `KeyedTable`s, with distinct names. A feature that several of them
+            name is looked up in each, and its results are named `feature@table`.
         sharding: "auto", "row", "column", "table", "replicate", a `Grid`, a `Plan`, or a dict of
             the first six by table name or glob.
         group: The process group; by default all ranks.
@@ -88,7 +91,7 @@ class EmbeddingCollection(CollectionRetrieval):
     @property
     def features(self) -> list[str]:
         """The names of all features, in table order and then feature order."""
-        return [feature for spec in self._specs for feature in features_of(spec)]
+        return [feature.name for feature in features_in(self._specs)]
 
     def forward(self, batch: Any, features: Iterable[str] | None = None) -> Lookups:
         """Collective. Look a batch up. Rows travel in the background, until they are first read.
@@ -108,16 +111,20 @@ class EmbeddingCollection(CollectionRetrieval):
         if torch.compiler.is_compiling():
             names = None if features is None else as_names(features)
             if isinstance(batch, Prefetched):
-                return Lookups(*self._traced.look_up_prefetched(batch, names), None, batch.inverse)
+                outputs, call = self._traced.look_up_prefetched(batch, names)
+                return Lookups(outputs, call, None, batch.inverse, batch.ragged)
             outputs, call, given = self._traced.look_up(names, sources_of, batch, keys_of(batch))
-            return Lookups(outputs, call, None, given.inverse)
+            return Lookups(outputs, call, None, given.inverse, ragged_in(given, outputs.unpooled))
         if isinstance(batch, Prefetched):
             request = batch.sent.request_for(self._routes(), features, self.training)
+            ragged = batch.ragged
         else:
             request = Request(self._routes(), features, sources_of, batch, 0, self.training)
+            is_read = request.sources and request.error is None and request.outputs.unpooled
+            ragged = ragged_in(request.sources, request.outputs.unpooled) if is_read else {}  # type: ignore[arg-type]
         lookup = Lookup(self._engine, request)
         inverse = request.sources.inverse if request.sources else None
-        return Lookups(request.outputs, calls.run(lookup), lookup, inverse)
+        return Lookups(request.outputs, calls.run(lookup), lookup, inverse, ragged)
 
     def prefetch(self, batch: Any, features: Iterable[str] | None = None) -> Prefetched:
         """Collective. Check a batch, copy it to the tables' device, and start sending its ids.
@@ -285,7 +292,7 @@ def _checked(tables: Sequence[Table]) -> Sequence[Table]:
     for table in tables:
         if not isinstance(table, Table):
             raise TypeError(f"a collection takes shardemb.Table objects, not {table!r}")
-    features = [feature for table in tables for feature in features_of(table)]
+    features = [feature.name for feature in features_in(tables)]
     for what, names in (("tables", [table.name for table in tables]), ("features", features)):
         name, count = Counter(names).most_common(1)[0]
         if count > 1:

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from shardemb.compile.module import TracedModule
-from shardemb.layout.table import Table, specs_by_feature
+from shardemb.layout.table import Table
 from shardemb.lookup import calls
 from shardemb.lookup.calls import TableCall, autocast_dtype
 from shardemb.lookup.engine import engine_of
 from shardemb.lookup.fusion import Fusion
 from shardemb.lookup.route import Routes
-from shardemb.lookup.sources import Feature
+from shardemb.lookup.sources import Feature, features_in
 from shardemb.runtime import guards, private
 from shardemb.runtime.transforms import refuse_transformed
 from shardemb.table.sharded_table import ShardedTable
@@ -213,12 +213,7 @@ class ShardedModule(nn.Module):
                 raise RuntimeError(guards.REPLACED)
 
     def _features(self) -> list[Feature]:
-        held = zip(self._tables, self._current_specs(), strict=True)
-        return [
-            Feature(name, table.number, own)
-            for table, spec in held
-            for name, own in specs_by_feature(spec).items()
-        ]
+        return features_in(self._current_specs(), [table.number for table in self._tables])
 
     def _current_specs(self) -> list[Table]:
         """A cast may have changed a table's dtype, and a plan may have offloaded it."""

@@ -10,6 +10,7 @@ import torch
 from shardemb.compile.ops import TracedCall
 from shardemb.lookup.forward import Lookup
 from shardemb.lookup.outputs import Outputs
+from shardemb.lookup.ragged import NOT_RAGGED, Ragged
 from shardemb.runtime import memory
 from shardemb.tensor.reading import refuse_double_backward
 
@@ -31,9 +32,10 @@ class Lookups:
         tensors: Sequence[torch.Tensor] | TracedCall,
         lookup: Lookup | None,
         inverse: dict[str, torch.Tensor] | None,
+        ragged: dict[str, Ragged],
     ) -> None:
         self._outputs, self._tensors, self._lookup = outputs, tensors, lookup
-        self._inverse = inverse
+        self._inverse, self._ragged = inverse, ragged
         self._parts: dict[int, Sequence[torch.Tensor]] = {}
 
     @property
@@ -77,6 +79,16 @@ class Lookups:
         if self._inverse is not None and feature in self._inverse:
             return rows.index_select(0, self._inverse[feature])
         return rows
+
+    def jagged(self, feature: str) -> torch.Tensor:
+        """`[samples, j, dim]`: an unpooled feature's rows as a nested tensor, without a copy.
+
+        Raises ValueError if the feature is pooled, or its ids were not ragged.
+        """
+        rows = self[feature]
+        if feature not in self._ragged:
+            raise ValueError(NOT_RAGGED.format(feature))
+        return self._ragged[feature].nest(feature, rows)
 
     def keys(self) -> list[str]:
         return list(self._outputs.places)

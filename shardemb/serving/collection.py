@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardemb.layout.table import Table, features_of, specs_by_feature
+from shardemb.layout.table import Table
+from shardemb.lookup.ragged import NOT_RAGGED, Ragged
 from shardemb.lookup.route import Selection
-from shardemb.lookup.sources import BOTH, Feature
+from shardemb.lookup.sources import BOTH, STARTS, features_in
 from shardemb.nn.batch import sources_of
 from shardemb.runtime import private
 from shardemb.serving import readers
@@ -25,8 +26,10 @@ _chosen = weakref.WeakKeyDictionary[nn.Module, tuple[Any, Selection]]()
 class PlainLookups:
     """What a sharded collection's result offers."""
 
-    def __init__(self, rows: dict[str, Tensor], pooled: list[str]) -> None:
-        self.rows, self.pooled = rows, pooled
+    def __init__(
+        self, rows: dict[str, Tensor], pooled: list[str], starts: dict[str, Tensor]
+    ) -> None:
+        self.rows, self.pooled, self.starts = rows, pooled, starts
 
     @property
     def values(self) -> Tensor:
@@ -40,6 +43,13 @@ class PlainLookups:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @torch.jit.unused
+    def jagged(self, feature: str) -> Tensor:
+        rows = self.rows[feature]
+        if feature not in self.starts:
+            raise ValueError(NOT_RAGGED.format(feature))
+        return Ragged(STARTS, self.starts[feature], None).nest(feature, rows)
 
     def keys(self) -> list[str]:
         return list(self.rows.keys())
@@ -68,8 +78,10 @@ class PlainCollection(nn.Module):
     def __init__(self, tables: Mapping[Table, PlainTable]) -> None:
         super().__init__()
         self._specs, self._names = list(tables), dict[str, str]()
-        self.features = [feature for spec in tables for feature in features_of(spec)]
+        features = features_in(self._specs)
+        self.features = [feature.name for feature in features]
         for number, (spec, table) in enumerate(tables.items()):
+            table.names = {f.key: f.name for f in features if f.shared and f.table == number}
             name = spec.name
             if not (name.isascii() and name.isidentifier()) or hasattr(self, name):
                 name = f"_table_{number}"
@@ -84,33 +96,34 @@ class PlainCollection(nn.Module):
 
     def _look_up(self, batch: dict[str, Bags], features: list[str] | None) -> PlainLookups:
         rows: dict[str, Tensor] = {}
+        starts: dict[str, Tensor] = {}
         pooled: list[str] = []
+        keys: list[str] = []
         for table in self.children():
             own: Any = table
-            for name in own.features:
-                if features is None or name in features:
-                    ids, offsets, weights = batch[name]
-                    mode = own.modes.get(name, own.mode)
+            for key in own.features:
+                name = own.names.get(key, key)
+                if features is None or name in features or key in features:
+                    ids, offsets, weights = batch[key]
+                    mode = own.modes.get(key, own.mode)
                     rows[name] = own(ids, offsets, weights, mode)
+                    keys.append(key)
                     if mode != "":
                         pooled.append(name)
+                    elif offsets is not None:
+                        starts[name] = offsets
         if features is not None:
             for name in features:
-                if name not in rows:
+                if name not in rows and name not in keys:
                     raise KeyError(f"there is no feature {name}")
-        return PlainLookups(rows, pooled)
+        return PlainLookups(rows, pooled, starts)
 
     @torch.jit.unused
     def _look_up_any(self, batch: Any, features: list[str] | None) -> PlainLookups:
         is_eager, choice = not torch.compiler.is_compiling(), features and tuple(features)
         last, selection = _chosen.get(self, (None, None)) if is_eager else (None, None)
         if selection is None or last != choice:
-            known = [
-                Feature(name, 0, own)
-                for spec in self._specs
-                for name, own in specs_by_feature(spec).items()
-            ]
-            selection = Selection(known, features)
+            selection = Selection(features_in(self._specs), features)
             if is_eager:
                 _chosen[self] = choice, selection
         sources = sources_of(selection, batch).signed()
@@ -121,7 +134,7 @@ class PlainCollection(nn.Module):
         if sources.places:
             by_key = _by_key(*given[0], sources.keys, list(sources.key_bags))
             given = [by_key[place] for place in sources.places]
-        bags = dict(zip(selection.names, given, strict=True))
+        bags = dict(zip(selection.keys, given, strict=True))
         found = readers.read(self._look_up, bags, selection.names)
         for name, taken in (sources.inverse or {}).items():
             found.rows[name] = found.rows[name].index_select(0, taken)

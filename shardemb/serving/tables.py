@@ -22,6 +22,7 @@ class PlainTable(nn.Module):
     order: Tensor | None  # the sorted keys and their rows' places, unless `keys` is sorted
     features: list[str]
     modes: dict[str, str] = {}  # noqa: RUF012  # of the features that pool in a way of their own
+    names: dict[str, str] = {}  # noqa: RUF012  # of those that other tables have too
     padding_idx: int | None
     max_norm: float | None
 
