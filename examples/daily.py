@@ -47,9 +47,14 @@ def train_a_day(args: argparse.Namespace, world: World) -> None:
     # The checkpoint comes first, so that no server gets a state that the next job doesn't have.
     shardemb.save(checkpoint, model, optimizers, extra={"day": day})
     today, yesterday = (f"{args.home}/day-{number}.safetensors" for number in (day, day - 1))
-    since = None if args.first or args.whole else yesterday
-    shardemb.export(today, model, quantize=args.quantize, since=since)
-    world.print(f"Published: day-{day}.safetensors ({'a delta' if since else 'a whole export'})")
+    if not (args.first or args.whole):
+        try:
+            shardemb.export(today, model, quantize=args.quantize, since=yesterday)
+            return world.print(f"Published: day-{day}.safetensors (a delta)")
+        except (FileNotFoundError, ValueError) as error:  # as when the last job died after its save
+            world.print(f"There can be no delta: {error}")
+    shardemb.export(today, model, quantize=args.quantize)
+    world.print(f"Published: day-{day}.safetensors (a whole export)")
 
 
 def main(args: argparse.Namespace, world: World) -> None:

@@ -19,8 +19,9 @@ from shardemb.checkpoint.url import Url
 @contextlib.contextmanager
 def _writing(path: Url) -> Iterator[str]:
     """After a failure it leaves all as it is, since a commit that seemed to fail may yet arrive."""
-    index = folder.read_index(path)
-    folder.refuse_foreign(path, index)
+    if path.is_file():  # which a store would keep beside the folder
+        raise FileExistsError("it is a file, and a checkpoint is a folder")
+    folder.refuse_foreign(path, folder.read_index(path))
     (path / (subfolder := folder.new_subfolder())).mkdir()
     yield subfolder
     with contextlib.suppress(OSError):

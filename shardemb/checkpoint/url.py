@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import unquote
 
 _USER = re.compile(r"(?<=://)[^/]*@|(?<=://)[^/@:]*:[^@]*@")  # a password may have a slash
+_MANGLED = re.compile(r"[a-z][a-z0-9]+:/")
 _QUERY = re.compile(r"\?.*")
 _SECRET_OPTION = re.compile("key|secret|token|password|credential|connection_string", re.I)
 
@@ -38,13 +39,19 @@ class Url:
         with self._errors():
             self._store.invalidate_cache()
             found = self._store.info(self._path)
-        return SimpleNamespace(st_size=found["size"], is_file=found["type"] == "file")
+        return SimpleNamespace(st_size=found["size"], kind=found["type"])
 
     def is_file(self) -> bool:
+        return self._kind() == "file"
+
+    def is_dir(self) -> bool:
+        return self._kind() == "directory"
+
+    def _kind(self) -> str | None:
         try:
-            return bool(self.stat().is_file)
+            return str(self.stat().kind)
         except FileNotFoundError:
-            return False
+            return None
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
         with self._errors():
@@ -122,8 +129,14 @@ def located(path: str | os.PathLike[str] | Url) -> Location:
     if isinstance(path, Url):
         return path
     if "://" not in (text := os.fspath(path)):
+        if mangled := _MANGLED.match(text):
+            raise ValueError(
+                f"a path that starts with {mangled[0]!r} is a URL from which pathlib has taken a "
+                "slash: give it as a string"
+            )
         return Path(path)
     import fsspec  # type: ignore[import-untyped]
+    from fsspec.implementations.cached import CachingFileSystem  # type: ignore[import-untyped]
     from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
 
     shown, secrets = _QUERY.sub("", _USER.sub("", text)).rstrip("/"), _secrets_in(text)
@@ -134,11 +147,14 @@ def located(path: str | os.PathLike[str] | Url) -> Location:
         raise kind(f"can't use {shown}: {_without(secrets, str(error))}") from None
     if isinstance(store, LocalFileSystem):
         return Path(inside)
+    if isinstance(store, CachingFileSystem):
+        raise ValueError(f"can't use {shown}: a cache would give earlier files, so leave it out")
     return Url(store, inside.rstrip("/"), shown, secrets + _secrets_among(store.storage_options))
 
 
 def _secrets_in(url: str) -> list[str]:
-    passwords = [user[:-1].split(":", 1)[-1] for user in _USER.findall(url)]
+    users = [user[:-1] for user in _USER.findall(url)]
+    passwords = [*users, *(user.split(":", 1)[-1] for user in users)]
     values = [pair.split("=", 1)[-1] for query in _QUERY.findall(url) for pair in query.split("&")]
     return [form for secret in (*passwords, *values) for form in (secret, unquote(secret))]
 

@@ -15,8 +15,10 @@ from shardemb.checkpoint.names import distinct_tables, finish_lookups, group_of
 from shardemb.checkpoint.url import Location, located
 from shardemb.keyed.contents import FIELDS
 from shardemb.nn.module import sharded_modules
+from shardemb.runtime import wrappers
 from shardemb.runtime.signals import signals_deferred
-from shardemb.serving import known_state, notes, readers
+from shardemb.serving import notes, readers
+from shardemb.serving.known_state import KnownState
 from shardemb.serving.notes import Notes
 from shardemb.serving.safetensors_file import parse_header
 from shardemb.table.sharded_table import name_states
@@ -73,8 +75,10 @@ def apply_delta(
     Example:
         shardemb.apply_delta(plain, "tuesday.delta")
     """
-    state, replace = _tensors_of(target)
-    module = target if isinstance(target, nn.Module) else None
+    if isinstance(target, torch.jit.ScriptModule):
+        raise TypeError("a scripted program takes no delta: give it to the copy, and script that")
+    module = wrappers.inside(target) if isinstance(target, nn.Module) else None
+    state, replace = _tensors_of(target if module is None else module)
     own, delta = _read(where := located(path))
     fields = {key_of(key, field) for key in own.tables for field in _fields_of(key, delta)}
     whole = {key: value for key, value in delta.items() if not _is_part(key, own)}
@@ -82,14 +86,14 @@ def apply_delta(
         raise ValueError(f"{where} is for another model: only one of them has {sorted(missing)}")
     dense = {key: state[key] for key in whole.keys() - fields}
     tables = {key: state[key] for key in own.tables}
-    known, checksums = (None, {}) if module is None else known_state.recall(module, tables)
-    is_sure = known is not None and checksums.keys() == tables.keys()
-    if onto is not None and not is_sure:
-        known, is_sure = notes.read_notes(located(onto))[0].state, module is not None
-    if known is None:
-        what = "a dict" if module is None else "this copy, which has been loaded or written to,"
+    known = None if module is None else KnownState(module, tables)
+    name, is_sure = known.recall() if known else (None, False)
+    if onto is not None and not (name and is_sure):
+        name, is_sure = notes.read_notes(located(onto))[0].state, known is not None
+    if name is None:
+        what = "this copy, which has been loaded or written to," if known else "a dict"
         raise ValueError(f"name the file that {what} last came from, with onto=")
-    _check_order(known, None if is_sure else dense, own, where)
+    _check_order(name, None if is_sure else dense, own, where)
 
     with torch.no_grad():
         writes: list[Callable[[], object]] = [
@@ -100,16 +104,15 @@ def apply_delta(
             values = values.to(state[key].device)
             write = state[key].copy_ if values.shape == state[key].shape else None
             writes.append(functools.partial(write or functools.partial(replace, key), values))
-        for key in checksums:
-            gained = known_state.checksum_of(delta[f"{key}/rows"])
-            lost = known_state.checksum_of(_rows_that_go(key, state, delta))
-            checksums[key] = (checksums[key] + gained - lost) % 2**32
+        if known:
+            for key in tables:
+                known.note_change(key, _rows_that_go(key, state, delta), delta[f"{key}/rows"])
     with signals_deferred():
         with readers.writing(), torch.inference_mode():
             for commit in writes:
                 commit()
-        if module is not None:
-            known_state.remember(module, own.state, tables, checksums)
+        if known:
+            known.remember(own.state)
 
 
 def _tensors_of(target: Any) -> tuple[Named, Replace]:

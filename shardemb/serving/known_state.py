@@ -2,17 +2,16 @@
 
 The state's name and its tables' checksums are plain values among the copy's attributes, so they
 need no class of ours, and go along into a pickle. A table's version tells at once whether they
-still hold. For a table that is another tensor by now, as in an unpickled copy, its checksum does.
+still hold. For a table that has other memory by now, as in an unpickled copy, its checksum does.
 """
 
 from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardemb.runtime import tracing
@@ -20,41 +19,55 @@ from shardemb.table.storage import Named
 
 _ATTRIBUTE = "_delta_state"
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+# For each copy, the version that each table had, by its storage.
 _versions = weakref.WeakKeyDictionary[nn.Module, WeakIdKeyDictionary]()
 
 
-def checksum_of(rows: torch.Tensor) -> int:
-    """The sum of their bits, so that a delta can update a table's from its own rows."""
-    word = _WORDS[math.gcd(rows.shape[1] * rows.element_size(), 4)]
-    words = rows.detach().contiguous().view(-1).view(word) if rows.numel() else rows.new_empty(0)
-    return sum(int(band.sum(dtype=torch.int32)) for band in words.split(1 << 22)) % 2**32
+class KnownState:
+    def __init__(self, module: nn.Module, tables: Named) -> None:
+        self._module, self._tables = module, tables
+        # Torch's own modules scale such a table's rows in a lookup, which keeps only their signs.
+        bounded = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        self._renormed = {id(own.weight) for own in bounded if own.max_norm is not None}
+        self._checksums: dict[str, int] = {}
+
+    def recall(self) -> tuple[str | None, bool]:
+        """The state, unless a table has been written to; and whether no table's signs stood in."""
+        state, checksums = vars(self._module).get(_ATTRIBUTE, (None, {}))
+        versions, is_sure = _versions.get(self._module, WeakIdKeyDictionary()), True
+        for key, table in self._tables.items():
+            version = versions.get(table.untyped_storage())
+            if version != _version_of(table):
+                is_renormed = id(table) in self._renormed
+                is_written = version is not None and not is_renormed
+                if is_written or checksums.get(key) != self._checksum_of(key, table):
+                    return None, False
+                is_sure &= not is_renormed
+        self._checksums = dict(checksums)
+        return state, is_sure
+
+    def note_change(self, key: str, lost: Tensor, gained: Tensor) -> None:
+        """Of some of a table's rows."""
+        if key in self._checksums:
+            change = self._checksum_of(key, gained) - self._checksum_of(key, lost)
+            self._checksums[key] = (self._checksums[key] + change) % 2**32
+
+    def remember(self, state: str) -> None:
+        for key in self._tables.keys() - self._checksums.keys():
+            self._checksums[key] = self._checksum_of(key, self._tables[key])
+        vars(self._module)[_ATTRIBUTE] = state, self._checksums
+        versions = {t.untyped_storage(): _version_of(t) for t in self._tables.values()}
+        _versions[self._module] = WeakIdKeyDictionary(versions)
+
+    def _checksum_of(self, key: str, rows: Tensor) -> int:
+        """A sum of bits, so that a delta can update it from its own rows."""
+        total = 0
+        for band in rows.detach().split(1 + (1 << 22) // rows.shape[1]) if len(rows) else ():
+            bits = band.signbit() if id(self._tables[key]) in self._renormed else band
+            word = _WORDS[math.gcd(bits.shape[1] * bits.element_size(), 4)]
+            total += int(bits.contiguous().view(-1).view(word).sum(dtype=torch.int32))
+        return total % 2**32
 
 
-def remember(module: nn.Module, state: str, tables: Named, checksums: Mapping[str, int]) -> None:
-    """Those of `checksums` that are missing are computed."""
-    known = {k: checksums[k] if k in checksums else checksum_of(t) for k, t in tables.items()}
-    vars(module)[_ATTRIBUTE] = state, known
-    _versions[module] = WeakIdKeyDictionary({t: _version_of(t) for t in tables.values()})
-
-
-def recall(module: nn.Module, tables: Named) -> tuple[str | None, dict[str, int]]:
-    """Its state, unless it has none or its `tables` have been written to.
-
-    And the checksums of those tables of which that is sure.
-    """
-    state, checksums = vars(module).get(_ATTRIBUTE, (None, {}))
-    versions, sure = _versions.get(module, WeakIdKeyDictionary()), {}
-    # Torch's own modules write to such a table in each lookup.
-    bounded = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    renormed = {id(own.weight) for own in bounded if own.max_norm is not None}
-    for key, table in tables.items():
-        if key in checksums and id(table) not in renormed:
-            is_unchanged = versions.get(table) == _version_of(table)
-            if not is_unchanged and (table in versions or checksum_of(table) != checksums[key]):
-                return None, {}
-            sure[key] = checksums[key]
-    return state, sure
-
-
-def _version_of(tensor: torch.Tensor) -> int:
+def _version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tracing.version_of(tensor)

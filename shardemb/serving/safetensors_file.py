@@ -96,7 +96,7 @@ def parse_header(path: Location, read: Callable[[int, int], bytes], size: int) -
     try:
         first = 8 + int.from_bytes(read(0, 8) if size else b"", "little")
         if first > min(size, _LONGEST_HEADER):
-            raise ValueError(f"it would be {first:,} bytes long")
+            raise ValueError(f"the file has {size:,} bytes, and the header would need {first:,}")
         entries = json.loads(read(8, first))
         metadata = dict(entries.pop("__metadata__", {}))
         forms = {k: Form(_DTYPES[own["dtype"]], own["shape"]) for k, own in entries.items()}
@@ -113,6 +113,8 @@ def parse_header(path: Location, read: Callable[[int, int], bytes], size: int) -
 
 def replacing(path: Location) -> contextlib.AbstractContextManager[BinaryIO]:
     """A new file, which takes the place of `path` once it is whole and stored."""
+    if path.is_dir():
+        raise IsADirectoryError("it is a folder")
     return _uploading(path) if isinstance(path, Url) else _renaming(path)
 
 
@@ -128,8 +130,6 @@ def _uploading(path: Url) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def _renaming(path: Path) -> Iterator[BinaryIO]:
-    if path.is_dir():
-        raise IsADirectoryError("it is a folder")
     path.parent.mkdir(parents=True, exist_ok=True)
     for other in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
         # Its writer holds a lock for as long as it lives.

@@ -21,11 +21,12 @@ from shardemb.nn.holder import TableHolder
 from shardemb.nn.module import ShardedModule, sharded_modules
 from shardemb.nn.table_view import values_behind
 from shardemb.runtime import private, wrappers
-from shardemb.serving import known_state, notes
+from shardemb.serving import notes
 from shardemb.serving import quantize as forms
 from shardemb.serving.closures import Reach
 from shardemb.serving.collection import PlainCollection, RootCollection, check_tables
 from shardemb.serving.export import states_of
+from shardemb.serving.known_state import KnownState
 from shardemb.serving.safetensors_file import DTYPE_NAMES
 from shardemb.serving.tables import PlainTable, QuantizedEmbedding, QuantizedEmbeddingBag
 from shardemb.table.sharded_table import ShardedTable, table_of
@@ -205,7 +206,7 @@ class _Unsharding:
         if self.plain is not None:
             tensors = self.plain.state_dict(keep_vars=True)
             tables = {key: tensors[key] for key in own.tables if key in tensors}
-            known_state.remember(self.plain, state, tables, {})
+            KnownState(self.plain, tables).remember(state)
 
     def _shell(self, module: nn.Module) -> nn.Module:
         """What takes a module's place. It may still lack its state."""

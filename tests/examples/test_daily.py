@@ -9,8 +9,9 @@ import pytest
 import safetensors.torch
 import torch
 from bucket import configured, server  # noqa: F401
-from example_runs import EXAMPLES, example, figure, output_of, printed, torchrun
+from example_runs import EXAMPLES, example, figure, output_of, printed, run_here, torchrun
 from support import data_path
+from workers import on_ranks
 
 import shardemb
 
@@ -55,3 +56,12 @@ def test_a_scorer_follows_jobs_on_different_ranks(source, server, tmp_path, monk
         assert shardemb.load(f"{home}/checkpoint", model) == {"day": 2}
     torch.testing.assert_close(state, dict(shardemb.full_state_dict(model)), rtol=0, atol=0)
     assert len(safetensors.torch.load_file(files[2])["tables.C3.weight/removed"])
+
+
+@on_ranks(1, kernels=["cpu"])
+def test_a_day_without_a_base_publishes_the_whole_model(on, tmp_path):
+    (data := tmp_path / "day.csv").write_text("\n".join(generated()[:40]))
+    days = ["--first"], ["--quantize", "int8"], ["--quantize", "int8"]
+    outputs = [run_here("daily", on, tmp_path, data, *options) for options in days]
+    assert "must be like its base" in outputs[1] and "(a whole export)" in outputs[1]
+    assert "day-2.safetensors (a delta)" in outputs[2]

@@ -234,6 +234,31 @@ def test_a_delta_out_of_order_or_damaged_changes_nothing(on, tmp_path):
     days.assert_served(safetensors.torch.load_file(days.export()))
 
 
+@pytest.mark.parametrize("max_norm", [None, 1.0])
+def test_a_copy_tells_its_own_lookups_and_moves_from_other_values(max_norm, tmp_path):
+    words, ids = shardemb.Embedding(40, 6, max_norm=max_norm), torch.arange(40)
+    optimizer = shardemb.optim.SGD(words.parameters(), 0.1)
+    shardemb.track_changes(words)
+    copies = [shardemb.unshard(words) for _ in range(5)]
+    shardemb.export(tmp_path / "0", words)
+    for day in (1, 2):
+        words(ids[:3]).sum().backward()
+        optimizer.step()
+        shardemb.export(tmp_path / f"{day}", words, since=tmp_path / f"{day - 1}")
+    copies[0].load_state_dict({"weight": torch.randn(40, 6)})
+    copies[1].weight.data = torch.randn(40, 6)
+    copies[2].load_state_dict({"weight": torch.randn(40, 6)})
+    for changed in (*copies[:2], copy.deepcopy(copies[2])):
+        with pytest.raises(ValueError, match="with onto="):
+            shardemb.apply_delta(changed, tmp_path / "1")
+    with pytest.raises(TypeError, match="scripted"):
+        shardemb.apply_delta(torch.jit.script(copies[3]), tmp_path / "1")
+    for day in (1, 2):
+        copies[4].double().float()(ids)
+        shardemb.apply_delta(torch.compile(copies[4]), tmp_path / f"{day}")
+    torch.testing.assert_close(copies[4](ids), words(ids))
+
+
 @on_ranks(1, 2, kernels=GPUS)
 def test_the_steps_of_a_cuda_graph_are_noted(on, tmp_path):
     run = Run(on, "Adagrad")

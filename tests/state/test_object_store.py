@@ -8,6 +8,7 @@ import subprocess
 import sys
 import traceback
 import uuid
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -173,13 +174,32 @@ def test_a_reader_beside_a_save_gets_an_error_and_no_mixture(store, url):
 
 def test_no_message_has_a_credential(store, url):
     wrong = store.options | {"secret": "a-wrong-secret"}
-    inline = f"s3://{KEY}:{SECRET}@bucket/run"
+    inline = f"s3://a-user:{SECRET}@bucket/run"
     for options, path in ((wrong, url), (store.options, "s3://no-bucket/a"), (wrong, inline)):
         for call in (shardemb.save, shardemb.load, shardemb.export):
             with configured(options), pytest.raises(OSError, match="s3://.*bucket") as raised:
                 call(path, filled(1))
             text = "".join(traceback.format_exception(raised.value))
-            assert not [word for word in (KEY, SECRET, "a-wrong-secret") if word in text]
+            assert not [word for word in (KEY, SECRET, "a-wrong-secret", "a-user") if word in text]
+
+
+def test_a_file_and_a_checkpoint_never_share_a_url(store, url):
+    save(f"{url}/run", 1)
+    shardemb.export(f"{url}/model", filled(1))
+    with pytest.raises(IsADirectoryError, match="it is a folder"):
+        shardemb.export(f"{url}/run", filled(2))
+    with pytest.raises(FileExistsError, match="it is a file"):
+        save(f"{url}/model", 2)
+    assert loaded(f"{url}/run") == 1
+
+
+def test_urls_that_would_lead_elsewhere_are_refused(store, url):
+    for call in (shardemb.save, shardemb.load, shardemb.export):
+        with pytest.raises(ValueError, match="give it as a string"):
+            call(Path(url), filled(1))
+        for cache in ("blockcache", "filecache", "simplecache"):
+            with pytest.raises(ValueError, match="a cache would give earlier files"):
+                call(f"{cache}::{url}", filled(1))
 
 
 def test_a_store_whose_package_is_missing_names_it():
