@@ -34,7 +34,7 @@ from shardemb.table.blocks import Block, Spread
 VERSION = 3
 EXTRA = "shardemb/extra"
 # Whoever reads any part of a chunk holds all of it, so no chunk is much larger than this.
-_CHUNK_BYTES = 16 << 20
+_CHUNK_BYTES = 8 << 20
 _HASHED_AT_ONCE = 256 << 10
 _MOST_READERS = 3  # each holds its chunk twice
 _HASHES: dict[int, Any] = {16: xxhash.xxh3_128, 32: hashlib.sha256}  # by the checksum's length
@@ -284,7 +284,8 @@ def _alone(band: torch.Tensor) -> torch.Tensor:
     """On the CPU, and with a storage of its own size, since torch saves all of a view's."""
     is_plain = band.is_cpu and band.is_contiguous() and not is_offloaded(band)
     if not is_plain or band.is_conj() or band.is_neg():
-        return band.to("cpu", copy=True)
+        # Not from the C heap, which such blocks leave fragmented.
+        band = memory.empty(band.shape, band.dtype, torch.device("cpu")).copy_(band)
     start = band.storage_offset() * band.itemsize
     part = band.untyped_storage()[start : start + band.nbytes]
     return band.new_empty(0).set_(part, 0, band.shape)  # type: ignore[call-overload]

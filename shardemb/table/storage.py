@@ -29,7 +29,7 @@ Commit = Callable[[], None]  # makes a change that has been prepared, and alloca
 # The optimizer state with one value for each row. Any other but "step" is like the rows.
 ROWWISE_STATE = "rowwise_sum"
 MAX_SLOTS = 2**31 - 2  # of a mapped table, on one rank
-BAND_BYTES = 32 << 20  # in float32 or wider, since quantizing converts a band to that
+BAND_BYTES = 16 << 20  # in float32 or wider, since quantizing converts a band to that
 
 
 class Form(NamedTuple):

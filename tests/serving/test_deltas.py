@@ -78,7 +78,7 @@ def _write(days, kind, number):
 WRITES = "evict upsert reshard scale assign data init renorm reset shards save".split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @on_ranks(1, 2, 3, kernels=CPU)
 def test_any_writes_between_deltas_reach_the_server(on, seed, tmp_path):
     days, draw = tracked(on, tmp_path, quantize=(None, "int8")[seed]), random.Random(seed)

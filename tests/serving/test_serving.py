@@ -90,6 +90,7 @@ def assert_outputs(actual, expected, quantize):
     torch.testing.assert_close(list(actual), expected, rtol=1e-5, atol=3 * ERRORS[quantize])
 
 
+@pytest.mark.slow
 @on_ranks(1, 2)
 def test_the_plain_copy_and_the_file_have_the_models_outputs_and_state(on, tmp_path):
     for sharding, quantize in zip(layouts(on), ERRORS, strict=True):

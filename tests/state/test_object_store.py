@@ -83,6 +83,7 @@ def test_every_call_takes_a_url(on, options, url, tmp_path):
     torch.testing.assert_close(plain.state_dict(), shardemb.unshard(first[0]).state_dict())
 
 
+@pytest.mark.slow
 def test_a_bucket_holds_one_save_which_is_a_checkpoint_on_a_disk_too(store, url, tmp_path, capsys):
     rows = 300_000  # several parts of an upload
     for value in (1, 2):
