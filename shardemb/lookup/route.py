@@ -116,7 +116,7 @@ class Selection:
         self.features, self.names = features, [feature.name for feature in features]
         self.keys = [feature.key for feature in features]
         # Staging takes each id of a shared source once, so a key's further uses need copies.
-        self.copies = max(Counter(self.keys).values(), default=1)
+        self.copies = max([1, *Counter(self.keys).values()])
         self.outputs, self.separate_outputs = Outputs(features), Outputs(features, separate=True)
         self._known: tuple[list[str] | None, list[int]] = None, []
 

@@ -90,8 +90,10 @@ def test_shared_keys_in_a_choice_of_features_a_graph_and_a_plain_copy(on):
     ):
         results = [compiled(given, names) for given in (batch, entries)]
         results += [plain(batch, names).to_dict(), torch.jit.script(plain)(entries, names)]
+        traced = torch.compile(lambda *a: plain(*a).to_dict(), backend="eager", fullgraph=True)
+        results.append(traced(entries, names))
         results.append(tables(tables.prefetch(batch, names), names).to_dict())
-        torch.testing.assert_close(results, [{name: expected[name] for name in chosen}] * 5)
+        torch.testing.assert_close(results, [{name: expected[name] for name in chosen}] * 6)
 
     samples, strides = torch.tensor([[0, 2, 2, 1]] * 2), [lengths.shape[1]] * 2
     out = tables(KeyedJagged(keys, ids, lengths.flatten(), None, strides, (keys, samples)))
