@@ -11,6 +11,7 @@ import torch
 
 from shardemb._C import wire
 from shardemb.layout.grid import Grid
+from shardemb.lookup.sources import signed
 from shardemb.runtime import offloaded
 from shardemb.table.storage import Named
 from shardemb.tensor.place import Place
@@ -96,7 +97,7 @@ def checked_keys(keys: Any, where: str) -> torch.Tensor:
         raise TypeError(f"{where}: keys must be a tensor of int64, uint64 or int32, not {kind}")
     if keys.dim() != 1:
         raise ValueError(f"{where}: keys must be 1-D, not of shape {tuple(keys.shape)}")
-    return (keys.view(torch.int64) if keys.dtype is torch.uint64 else keys.long()).contiguous()
+    return signed(keys).long().contiguous()
 
 
 def position_bounds(grid: Grid) -> list[int]:

@@ -38,9 +38,8 @@ class Engine:
         # What each call's backward has left, for which anchor, and on which stream.
         self._left = tracing.PerBackward[tuple[Reach, TableGradients, streams.Stream]]()
         self.unfinished: Callable[[], None] | None = None  # a lookup whose rows are on their way
-        self.last_prefetched: Callable[[], Any] = (
-            NoneType  # a weak reference, if rows are offloaded
-        )
+        # A weak reference to the last prefetched batch that has offloaded rows.
+        self.last_prefetched: Callable[[], Any] = NoneType
         self.prefetched, self.loans = 0, Loans()
         self._shards: Shards | None = None
         self._anchors: dict[Reach, tuple[torch.Tensor, object]] = {}

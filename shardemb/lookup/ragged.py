@@ -53,5 +53,4 @@ def ragged_in(sources: Sources, features: dict[str, int]) -> dict[str, Ragged]:
 
 
 def _version(tensor: torch.Tensor) -> int | None:
-    is_counted = not (torch.compiler.is_compiling() or tensor.is_inference())
-    return tracing.version_of(tensor) if is_counted else None
+    return None if torch.compiler.is_compiling() else tracing.version_or_zero(tensor)

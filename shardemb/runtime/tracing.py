@@ -61,6 +61,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def version_or_zero(tensor: torch.Tensor) -> int:
+    """For a tensor that may come from inference mode, in which torch counts no changes."""
+    return 0 if tensor.is_inference() else version_of(tensor)
+
+
 class _Items(list[Item]):
     def __call__(self) -> None:
         """Being a callback of a backward pass makes that pass the list's owner."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardemb.runtime import tracing
+from shardemb.runtime.tracing import version_or_zero
 from shardemb.table.storage import Named
 
 _ATTRIBUTE = "_delta_state"
@@ -37,7 +37,7 @@ class KnownState:
         versions, is_sure = _versions.get(self._module, WeakIdKeyDictionary()), True
         for key, table in self._tables.items():
             version = versions.get(table.untyped_storage())
-            if version != _version_of(table):
+            if version != version_or_zero(table):
                 is_renormed = id(table) in self._renormed
                 is_written = version is not None and not is_renormed
                 if is_written or checksums.get(key) != self._checksum_of(key, table):
@@ -56,7 +56,7 @@ class KnownState:
         for key in self._tables.keys() - self._checksums.keys():
             self._checksums[key] = self._checksum_of(key, self._tables[key])
         vars(self._module)[_ATTRIBUTE] = state, self._checksums
-        versions = {t.untyped_storage(): _version_of(t) for t in self._tables.values()}
+        versions = {t.untyped_storage(): version_or_zero(t) for t in self._tables.values()}
         _versions[self._module] = WeakIdKeyDictionary(versions)
 
     def _checksum_of(self, key: str, rows: Tensor) -> int:
@@ -67,7 +67,3 @@ class KnownState:
             word = _WORDS[math.gcd(bits.shape[1] * bits.element_size(), 4)]
             total += int(bits.contiguous().view(-1).view(word).sum(dtype=torch.int32))
         return total % 2**32
-
-
-def _version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tracing.version_of(tensor)

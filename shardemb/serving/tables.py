@@ -181,7 +181,7 @@ class PlainTable(nn.Module):
         """`dcp.load` writes a checkpoint's unsorted keys straight into those of `state_dict()`."""
         keys = self.keys if self.is_keyed else None
         if type(keys) is Tensor and not keys.is_meta:
-            stamp = id(keys), 0 if keys.is_inference() else tracing.version_of(keys)
+            stamp = id(keys), tracing.version_or_zero(keys)
             if stamp != vars(self).get("stamp") and torch.func.debug_unwrap(keys) is keys:
                 self.order = None if (keys[1:] > keys[:-1]).all() else torch.stack(keys.sort())
                 self.stamp = stamp

@@ -16,9 +16,10 @@ from torch import nn
 
 from shardemb.layout.grid import Grid
 from shardemb.layout.table import Table, offload_of
-from shardemb.runtime import memory, offloaded, private, streams, tracing
+from shardemb.runtime import memory, offloaded, private, streams
 from shardemb.runtime.errors import memory_error
 from shardemb.runtime.group import Group
+from shardemb.runtime.tracing import version_or_zero
 from shardemb.table.cache import Counts, RowCache, cache_for
 from shardemb.table.history import History
 from shardemb.table.storage import Commit, Storage
@@ -191,7 +192,7 @@ class ShardedTable(Storage):
 
     def _note_changes(self) -> None:
         """Those that cost the history nothing when they happen: steps, and writes to a view."""
-        before, self._noted = self._noted, (self.updates, _version_of(self.local))
+        before, self._noted = self._noted, (self.updates, version_or_zero(self.local))
         if self._noted[0] != before[0]:
             self.history.note_change()
         if self._noted[1] != before[1]:
@@ -201,11 +202,12 @@ class ShardedTable(Storage):
         """Before it takes other values. A move to another device is no change."""
         if self.history.name is not None:
             before = self.local
+            is_written = version_or_zero(before) != self._noted[1]
             if local.is_meta:
                 self.history.restart(None, self.steps)
-            elif not (is_same or _is_moved(before, local)) or _version_of(before) != self._noted[1]:
+            elif not (is_same or _is_moved(before, local)) or is_written:
                 self.history.note_write()
-        self._noted = self._noted[0], _version_of(local)
+        self._noted = self._noted[0], version_or_zero(local)
 
     def rename(self, name: str, is_rewritten: bool) -> None:
         self.history.rename(name, is_rewritten, self.steps)
@@ -357,10 +359,6 @@ def name_states(group: Group, tables: Sequence[ShardedTable]) -> list[str]:
         if any(is_changed for is_changed, _ in seen):
             table.rename(f"{name}.{number}", any(is_rewritten for _, is_rewritten in seen))
     return [str(table.history.name) for table in tables]
-
-
-def _version_of(local: torch.Tensor) -> int:
-    return 0 if local.is_inference() else tracing.version_of(local)
 
 
 def _is_moved(before: torch.Tensor, after: torch.Tensor) -> bool:
