@@ -3,6 +3,7 @@
 Every rank draws every rank's batch from the same seed, so each can run the reference alone.
 """
 
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -196,6 +197,88 @@ OPTIMIZERS = {
     "adam": (shardemb.optim.SparseAdam, torch.optim.SparseAdam, {"lr": 0.1, "eps": 0.05}),
     "torch sgd": (torch.optim.SGD, torch.optim.SGD, {"lr": 0.05}),
     "torch sparse adam": (torch.optim.SparseAdam, torch.optim.SparseAdam, {"lr": 0.1, "eps": 0.05}),
+}
+
+
+class TouchedRows(torch.optim.Optimizer):
+    """Applies `rule(w, g, state, step, **options)`, which returns w, to the touched rows."""
+
+    def __init__(self, rule, params, **options):
+        super().__init__(params, options)
+        self.rule = rule
+
+    @torch.no_grad()
+    def step(self):
+        for weight in (w for w in self.param_groups[0]["params"] if w.grad is not None):
+            gradient, state = weight.grad.coalesce(), self.state[weight]
+            rows, state["step"] = gradient.indices()[0], state.get("step", 0) + 1
+            both = state.setdefault("both", weight.new_zeros((2, *weight.shape)))
+            own = both[:, rows]
+            weight[rows] = self.rule(
+                weight[rows], gradient.values(), own, state["step"], **self.defaults
+            )
+            both[:, rows] = own
+
+
+def rowwise_adam(w, g, state, step, lr, eps):
+    state[0] = 0.9 * state[0] + 0.1 * g
+    state[1] = 0.999 * state[1] + 0.001 * (g * g).mean(1, keepdim=True)
+    return w - lr * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * state[0] / (state[1].sqrt() + eps)
+
+
+def ftrl(w, g, state, step, lr, beta, l1, l2):
+    z, n = state
+    z += g - ((n + g * g).sqrt() - n.sqrt()) / lr * w
+    n += g * g
+    return -z.sign() * (z.abs() - l1).clamp(min=0) / ((beta + n.sqrt()) / lr + l2)
+
+
+def started_rowwise_adagrad(w, g, state, step, lr, eps, initial_accumulator_value):
+    state[0] += (g * g).mean(1, keepdim=True)
+    return w - lr * g / ((initial_accumulator_value + state[0]).sqrt() + eps)
+
+
+class OwnAdam(shardemb.optim.RowOptimizer):
+    state_per_element, elementwise = ("mean", "square"), True
+
+    def update(self, rows, grad, state, group):
+        grad += group.get("weight_decay", 0) * rows
+        state["mean"].lerp_(grad, 0.1)
+        state["square"].lerp_(grad * grad, 0.001)
+        rate = group["lr"] * (1 - 0.999 ** state["step"]) ** 0.5 / (1 - 0.9 ** state["step"])
+        rows -= rate * state["mean"] / (state["square"].sqrt() + group["eps"])
+
+
+class OwnRowwiseAdam(shardemb.optim.RowOptimizer):
+    state_per_element, state_per_row = ("mean",), ("square",)
+
+    def update(self, rows, grad, state, group):
+        state["mean"].lerp_(grad, 0.1)
+        state["square"] = 0.999 * state["square"] + 0.001 * grad.square().mean(1)
+        rate = group["lr"] * (1 - 0.999 ** state["step"]) ** 0.5 / (1 - 0.9 ** state["step"])
+        rows -= rate * state["mean"] / (state["square"].sqrt() + group["eps"])[:, None]
+
+
+STARTED = {"lr": 0.1, "eps": 0.05, "initial_accumulator_value": 0.3}
+# As OPTIMIZERS, but a test gets these only by name.
+FURTHER_OPTIMIZERS = {
+    "rowwise adam": (
+        shardemb.optim.RowwiseAdam,
+        partial(TouchedRows, rowwise_adam),
+        {"lr": 0.1, "eps": 0.05},
+    ),
+    "ftrl": (
+        shardemb.optim.FTRL,
+        partial(TouchedRows, ftrl),
+        {"lr": 0.2, "beta": 0.5, "l1": 0.3, "l2": 0.1},
+    ),
+    "started adagrad": (shardemb.optim.Adagrad, torch.optim.Adagrad, STARTED),
+    "started rowwise": (
+        shardemb.optim.RowwiseAdagrad,
+        partial(TouchedRows, started_rowwise_adagrad),
+        STARTED,
+    ),
+    "own adam": (OwnAdam, torch.optim.SparseAdam, {"lr": 0.1, "eps": 0.05}),
 }
 
 

@@ -4,6 +4,7 @@ import random
 
 import torch
 from reference import (
+    FURTHER_OPTIMIZERS,
     OPTIMIZERS,
     Reference,
     add_weight_decay,
@@ -25,7 +26,7 @@ class Training:
         self.singles, self.learns = singles, not singles or seed % 4 == 3
         rng = self.rng
         kind = optimizer or rng.choice(list(OPTIMIZERS))
-        ours, theirs, options = OPTIMIZERS[kind]
+        ours, theirs, options = (OPTIMIZERS | FURTHER_OPTIMIZERS)[kind]
         self.tables = random_tables(rng, sparse="sparse" in kind, **table_options)
         self.dtype = min((t.dtype for t in self.tables), key=lambda dtype: dtype.itemsize)
         reduction = rng.choice(["mean", "mean", "sum"])
@@ -45,7 +46,7 @@ class Training:
         if len(self.tables) > 1 and rng.random() < 0.25:
             shardemb.table_parameters(self.module)[0].requires_grad_(False)
             self.weights[0].requires_grad_(False)
-        self.decay = 0 if "torch" in kind else rng.choice([0, 0.1])
+        self.decay = 0 if "torch" in kind or kind == "ftrl" else rng.choice([0, 0.1])
         decay = {"weight_decay": self.decay} if self.decay else {}
         self.optimizer = ours(shardemb.table_parameters(self.module), **options, **decay)
         self.reference_optimizer = theirs(self.weights, **options)

@@ -1,19 +1,11 @@
 // The ops that sum gradients by row, which differ in their epilogue, and those that serve them.
 #include <cmath>
-#include <string>
 
 #include "bindings/keys.h"
 #include "bindings/reduce_call.h"
 
 namespace shardemb {
 namespace {
-
-DType sum_dtype(DType table) { return table == DType::F64 ? DType::F64 : DType::F32; }
-
-const ShardInfo& shard_at(const Described<Shards>& shards, int64_t number) {
-  require(number >= 0 && number < shards.host.shards.size, "there is no shard ", number);
-  return shards.host.shards.in(shards.host.blob)[number];
-}
 
 ColumnSums column_sums(Call& call, const Described<Shards>& shards, const Buffer& values,
                        const Ints& room, const Exchange& exchange) {
@@ -31,19 +23,6 @@ ColumnSums column_sums(Call& call, const Described<Shards>& shards, const Buffer
   const auto list = blob.add(firsts);
   return {shards.device, list.in(call.upload(std::move(blob))), firsts.back(), all, false,
           exchange};
-}
-
-// Makes each value that of its whole row, from the parts that `row_norms` has sent on each rank.
-void sum_columns(const Handle& sum, const Tensor& values, const Ints& room,
-                 const MaybeTensor& received, bool largest) {
-  if (!received) return;
-  Call call;
-  const Described<Shards> shards(call, part_of(sum, ReduceCall::kHostShards),
-                                 part_of(sum, ReduceCall::kShards));
-  ColumnSums sums =
-      column_sums(call, shards, call.output(values, "norms"), room, {{}, call.read(received)});
-  sums.largest = largest;
-  if (sums.exchange.received) call.kernels().sum_columns(call, sums);
 }
 
 // All jobs as one gradient's, with slots for the keys of the chosen tables, and without the jobs of
@@ -162,76 +141,6 @@ void add_rows(const Handle& sum, const MaybeTensor& out_order, const Ints& chose
   reduce.run(Epilogue::Add, scale);
 }
 
-Epilogue epilogue_of(const std::string& rule) {
-  if (rule == "sgd") return Epilogue::Sgd;
-  if (rule == "adagrad") return Epilogue::Adagrad;
-  if (rule == "rowwise_adagrad") return Epilogue::RowwiseAdagrad;
-  if (rule == "adam") return Epilogue::Adam;
-  refuse("rule must be sgd, adagrad, rowwise_adagrad or adam, not ", rule);
-}
-
-// `state` has each table's step count, then each one's first state, and then each one's second.
-// `keys` has those of each keyed table's rows. `options` are the gradient's scale, the weight
-// decay, lr, eps, and the two betas.
-void update(const Handle& sum, const MaybeTensor& out_order, const Ints& chosen,
-            const Tensors& tables, const MaybeTensor& squares, const Ints& room,
-            const MaybeTensor& received, const Tensors& state, const Tensors& keys,
-            const Tensor& noise, const std::string& rule, const std::vector<double>& options,
-            const MaybeTensor& lr_tensor, const MaybeTensor& skip, const MaybeTensors& offloaded,
-            const std::optional<Handle>& stamps) {
-  require(options.size() == 6, "there are six options");
-  const double scale = options[0], weight_decay = options[1], lr = options[2], eps = options[3];
-  const double beta1 = options[4], beta2 = options[5];
-  if (squares) sum_columns(sum, *squares, room, received, false);
-  ReduceCall reduce(sum, out_order, chosen);
-  const Epilogue epilogue = epilogue_of(rule);
-  const size_t count = tables.size(), kinds = epilogue == Epilogue::Sgd    ? 1
-                                              : epilogue == Epilogue::Adam ? 3
-                                                                           : 2;
-  require(state.size() == kinds * count, "each table needs ", kinds, " tensors of state");
-  reduce.use_tables(tables, true, offloaded);
-  reduce.use_stamps(stamps);
-  for (const OffloadedShard& own : reduce.offloaded.shards()) {
-    const ShardInfo& shard = shard_at(reduce.shards, own.shard);
-    const int64_t width = epilogue == Epilogue::RowwiseAdagrad ? 1 : shard.width;
-    for (size_t kind = 1; kind < kinds; ++kind) {
-      require(own.arrays[kind].row_bytes == width * size_of(sum_dtype(shard.type)),
-              "an offloaded table lacks its state");
-    }
-  }
-  size_t keyed = 0;
-  reduce.for_each_chosen(count, [&](size_t at, ReduceTable& table, const TableInfo& info) {
-    const int64_t size = epilogue == Epilogue::RowwiseAdagrad ? info.rows : info.elements;
-    const OffloadedShard* const first = reduce.offloaded.of_table(&table - reduce.tables.data());
-    const auto values = [&](size_t kind) -> void* {
-      if (first) return first->arrays[kind].host;
-      const Buffer buffer = reduce.output(state[kind * count + at], "an optimizer's state");
-      return buffer.range(0, size, sum_dtype(info.type));
-    };
-    table.step = reduce.output(state[at], "a step count").array<int64_t>(1);
-    if (kinds > 1) table.first_state = values(1);
-    if (kinds > 2) table.second_state = values(2);
-    if (!info.keyed) return;
-    require(keyed < keys.size(), "each keyed table needs its keys");
-    reduce.keys.resize(reduce.tables.size());
-    reduce.keys[&table - reduce.tables.data()] =
-        reduce.input(keys[keyed++], "keys").array<int64_t>(info.rows);
-  });
-  Reduction& call = reduce.call;
-  call.noise = reinterpret_cast<Noise*>(
-      reduce.output(noise, "noise").array<int64_t>(2 * int64_t{call.table_count}));
-  if (squares) {
-    const Buffer given = reduce.input(*squares, "squares");
-    reduce.use_room(given.reals(0, 0, reduce.shards.host.wide), given.size, room);
-  }
-  if (skip) call.skip = reduce.input(*skip, "skip").array<int64_t>(1);
-  const Reals lr_on_device =
-      lr_tensor ? reduce.input(*lr_tensor, "lr_tensor").reals(0, 1) : Reals{};
-  call.options = {epilogue, scale,           weight_decay,   0, 0, lr, lr_on_device, eps, beta1,
-                  beta2,    std::log(beta1), std::log(beta2)};
-  reduce.run(epilogue, scale);
-}
-
 // A job for each of `numbers`, which are shards, from a matrix of gradients. It has a row for each
 // of the shard's `ids`, of which -1 is none; or, if there are no such lists, for each of its rows.
 // A keyed shard's ids are keys, and `uses` has how often each has occurred.
@@ -267,10 +176,6 @@ Tensor list_rows(const Tensor& host_shards, const Tensor& device_shards, const I
   return jobs;
 }
 
-#define SUM "(Tensor?[] sum, Tensor(o!)? out_order, int[] chosen, "
-#define OFFLOADED ", Tensor(f!)[]? offloaded=None) -> ()"
-#define CHANGED ", Tensor(f!)[]? offloaded=None, Tensor(s!)?[]? stamps=None) -> ()"
-
 [[maybe_unused]] const bool defined[] = {
     define_op("find_slots(Tensor?[] sum, int[] chosen, Tensor[] maps, Tensor?[] looked_up, "
               "Tensor(a!) out, "
@@ -288,13 +193,22 @@ Tensor list_rows(const Tensor& host_shards, const Tensor& device_shards, const I
               "float power, float limit" CHANGED,
               TORCH_BOX(&renorm)),
     define_op("add_rows" SUM "Tensor(a!)[] targets, float scale) -> ()", TORCH_BOX(&add_rows)),
-    define_op("update" SUM "Tensor(a!)[] tables, Tensor(b!)? norms, int[] room, Tensor? received, "
-              "Tensor(c!)[] state, Tensor[] keys, Tensor(d!) noise, str rule, float[] options, "
-              "Tensor? lr_tensor, Tensor? skip" CHANGED,
-              TORCH_BOX(&update)),
     define_op("list_rows(Tensor host_shards, Tensor shards, int[] numbers, Tensor[] ids, "
               "Tensor[] rows, Tensor[] uses) -> Tensor",
               TORCH_BOX(&list_rows))};
 
 }  // namespace
+
+void sum_columns(const Handle& sum, const Tensor& values, const Ints& room,
+                 const MaybeTensor& received, bool largest) {
+  if (!received) return;
+  Call call;
+  const Described<Shards> shards(call, part_of(sum, ReduceCall::kHostShards),
+                                 part_of(sum, ReduceCall::kShards));
+  ColumnSums sums =
+      column_sums(call, shards, call.output(values, "norms"), room, {{}, call.read(received)});
+  sums.largest = largest;
+  if (sums.exchange.received) call.kernels().sum_columns(call, sums);
+}
+
 }  // namespace shardemb

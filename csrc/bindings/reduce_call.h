@@ -3,7 +3,23 @@
 
 #include "bindings/offload.h"
 
+// Parts of these ops' schemas.
+#define SUM "(Tensor?[] sum, Tensor(o!)? out_order, int[] chosen, "
+#define OFFLOADED ", Tensor(f!)[]? offloaded=None) -> ()"
+#define CHANGED ", Tensor(f!)[]? offloaded=None, Tensor(s!)?[]? stamps=None) -> ()"
+
 namespace shardemb {
+
+inline DType sum_dtype(DType table) { return table == DType::F64 ? DType::F64 : DType::F32; }
+
+inline const ShardInfo& shard_at(const Described<Shards>& shards, int64_t number) {
+  require(number >= 0 && number < shards.host.shards.size, "there is no shard ", number);
+  return shards.host.shards.in(shards.host.blob)[number];
+}
+
+// Makes each value that of its whole row, from the parts that `row_norms` has sent on each rank.
+void sum_columns(const Handle& sum, const Tensor& values, const Ints& room,
+                 const MaybeTensor& received, bool largest);
 
 class ReduceCall : public Call {
  public:
@@ -135,6 +151,8 @@ class ReduceCall : public Call {
     const auto key_list = blob.add(keys);
     const auto stamp_list = blob.add(stamps_);
     const auto ordinal_list = blob.add(by_ordinal);
+    const auto copied_list = blob.add(copied);
+    const auto array_list = blob.add(copied_arrays);
     offloaded.add_to(blob);
     const char* const uploaded = upload(std::move(blob));
     call.offloaded = offloaded.in(uploaded);
@@ -144,6 +162,8 @@ class ReduceCall : public Call {
     call.keys = keys.empty() ? nullptr : key_list.in(uploaded);
     call.stamps = stamps_.empty() ? nullptr : stamp_list.in(uploaded);
     call.by_ordinal = by_ordinal.empty() ? nullptr : ordinal_list.in(uploaded);
+    call.copied = copied.empty() ? nullptr : copied_list.in(uploaded);
+    call.copied_arrays = array_list.in(uploaded);
     return uploaded;
   }
 
@@ -153,6 +173,8 @@ class ReduceCall : public Call {
   std::vector<ReduceTable> tables;
   std::vector<const int64_t*> keys;
   std::vector<TouchedArrays> by_ordinal;
+  std::vector<CopiedRows> copied;
+  std::vector<CopiedArray> copied_arrays;
   OffloadedList offloaded;
 
  private:

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/offload.h"
+#include "common/random.h"
 
 namespace shardemb {
 
@@ -13,6 +14,7 @@ enum class Epilogue : uint8_t {
   None,      // only sort
   Coalesce,  // out_rows[ordinal] = the row's id, out_values[ordinal] = g
   Norms,     // norms[ordinal] = the sum of |g|^power; for an infinite power, the largest |g|
+  CopyOut,   // sums nothing, and copies touched rows and their state for a rule written in Python
   Store,     // values = g, rounded to the nearest
   Add,       // values += g, rounded to the nearest; first_state[row] = 1, if there is one
   Renorm,    // values shrink to the norm `limit`, from what Norms gave for the same power
@@ -20,7 +22,28 @@ enum class Epilogue : uint8_t {
   Adagrad,
   RowwiseAdagrad,
   Adam,
+  RowwiseAdam,
+  Ftrl,
+  CopyBack,  // the reverse of CopyOut
 };
+
+SHARDEMB_INLINE bool copies_rows(Epilogue e) {
+  return e == Epilogue::CopyOut || e == Epilogue::CopyBack;
+}
+
+// Such a rule needs a whole row's sum of g * g, and its first state has one value per row.
+SHARDEMB_INLINE bool is_rowwise(Epilogue e) {
+  return e == Epilogue::RowwiseAdagrad || e == Epilogue::RowwiseAdam;
+}
+
+// Whether the first state has a value per element. The second always has.
+SHARDEMB_INLINE bool is_elementwise(Epilogue e) {
+  return e == Epilogue::Adagrad || e == Epilogue::Adam || e == Epilogue::Ftrl;
+}
+
+SHARDEMB_INLINE bool has_second_state(Epilogue e) {
+  return e >= Epilogue::Adam && e <= Epilogue::Ftrl;
+}
 
 // Id i adds gradient[bag of i] * weights[i] / divisor to its row. An id that is in no bag, is
 // padding or lies outside the shard touches nothing.
@@ -60,9 +83,9 @@ struct ShardInfo {
 // A table's tensors in one call. With null `values` the table is left out.
 struct ReduceTable {
   void* values;
-  void* first_state;   // Adagrad and Adam: one per element. RowwiseAdagrad: one per row
-  void* second_state;  // Adam
-  int64_t* step;       // for the optimizers, which add 1 to it first
+  void* first_state;
+  void* second_state;
+  int64_t* step;  // for the optimizers, which add 1 to it first
 };
 
 // For each row of a table, the period in which it last changed. Null if that is not tracked.
@@ -71,11 +94,26 @@ struct Stamps {
   const int32_t* period;  // the present one
 };
 
-// Where a shard's results by ordinal go, or where RowwiseAdagrad finds its rows' sums of g * g.
+// Where a shard's results by ordinal go, or where a row-wise rule finds its rows' sums of g * g.
 struct TouchedArrays {
   void* values;  // Coalesce: of the sums' type. Otherwise of the type of `Reduction::norms`
   int64_t* rows;
   int64_t room;
+};
+
+// A shard's values or one kind of its state, and the copies of some of those rows.
+struct CopiedArray {
+  void* rows;
+  void* copies;  // of the sums' type, one after another
+  int32_t width;
+  DType type;
+};
+
+// What CopyOut and CopyBack move of a shard: `count` touched rows, from the ordinal `first` on.
+struct CopiedRows {
+  const int64_t* ids;
+  int32_t first, count;
+  int32_t first_array, arrays;  // in `Reduction::copied_arrays`. The first is the values
 };
 
 // From what a table's rounding noise is drawn. The count is the table's own, so that the noise
@@ -94,6 +132,7 @@ struct ReduceOptions {
   Reals lr_on_device;  // if present, replaces lr
   double eps, beta1, beta2;
   double log_beta1, log_beta2;
+  double initial_sum, l1, l2;
 };
 
 // All that a kernel needs of a shard. The void pointers to state and sums are to Sum<T>.
@@ -106,16 +145,18 @@ struct ReduceShard {
   int64_t step;
   void* first_state;
   void* second_state;
-  Reals norms;  // by ordinal. RowwiseAdagrad reads them where the shard has only a part of each row
+  Reals
+      norms;  // by ordinal. A row-wise rule reads them where the shard has only a part of each row
   void* out_values;
   int64_t* out_rows;
   const int64_t* keys;
   int32_t* stamps;  // or null
   int32_t period;
+  const CopiedRows* copied;
 
   // What a row's rounding noise is drawn from.
-  SHARDEMB_INLINE int64_t id_of(uint32_t row) const {
-    return keys ? keys[row] : shard.first_row + row;
+  SHARDEMB_INLINE uint64_t noise_key(uint32_t row) const {
+    return row_key(noise.seed, noise.updates, keys ? keys[row] : shard.first_row + row);
   }
 };
 
@@ -150,8 +191,10 @@ struct Reduction {
   const int64_t* const* keys;       // for each table, those of its rows; null if none is keyed
   const TouchedArrays* by_ordinal;  // for each shard, or null
   Reals norms;                      // without `by_ordinal`, a shard's start where its entries do
-  Noise* noise;                     // for each table
-  const Stamps* stamps;             // for each table, or null
+  const CopiedRows* copied;         // for each shard, or null
+  const CopiedArray* copied_arrays;
+  Noise* noise;           // for each table
+  const Stamps* stamps;   // for each table, or null
   const double* factors;  // for each table, or null: what clipping and unscaling multiplied by
   const int64_t* skip;    // if present and not zero, the call changes nothing
   bool into_sums;         // `tables` are not the tables, but buffers of the type of `norms`
@@ -161,7 +204,7 @@ struct Reduction {
   bool is_empty() const { return shard_count == 0 || most_entries == 0; }
 
   bool reads_offloaded_rows() const {
-    return offloaded.count && (options.epilogue >= Epilogue::Store || options.weight_decay != 0);
+    return offloaded.count && (options.epilogue >= Epilogue::CopyOut || options.weight_decay != 0);
   }
 
   // Null for a job without entries.
@@ -174,6 +217,7 @@ struct Reduction {
 
   SHARDEMB_INLINE bool reduces(int32_t shard) const {
     if (options.epilogue == Epilogue::None || (skip && *skip)) return false;
+    if (copied) return copied[shard].count;
     const bool has_room =
         options.epilogue >= Epilogue::Sgd || !by_ordinal || by_ordinal[shard].room;
     return has_room && tables[shards[shard].table].values;
@@ -189,19 +233,20 @@ struct Reduction {
     own.table_width = info.table_width;
     own.first_column = info.first_column;
     own.scale = factors ? options.scale * factors[info.table] : options.scale;
-    if (table.step) {
-      own.noise = noise[info.table];
-      own.step = *table.step;
-      if (keys) own.keys = keys[info.table];
-    }
+    if (table.step) own.step = *table.step;
+    if (noise) own.noise = noise[info.table];
+    if (keys) own.keys = keys[info.table];
+    if (copied) own.copied = copied + number;
     if (stamps && stamps[info.table].by_row) {
       own.stamps = stamps[info.table].by_row + info.state_at;
       own.period = *stamps[info.table].period;
     }
-    const bool by_row = options.epilogue != Epilogue::Adagrad && options.epilogue != Epilogue::Adam;
-    const int64_t state_at = (by_row ? info.state_at : info.at) * (own.type == DType::F64 ? 8 : 4);
-    if (table.first_state) own.first_state = static_cast<char*>(table.first_state) + state_at;
-    if (table.second_state) own.second_state = static_cast<char*>(table.second_state) + state_at;
+    const auto part = [&](void* state, int64_t at) -> void* {
+      return state ? static_cast<char*>(state) + at * (own.type == DType::F64 ? 8 : 4) : nullptr;
+    };
+    own.first_state =
+        part(table.first_state, is_elementwise(options.epilogue) ? info.at : info.state_at);
+    own.second_state = part(table.second_state, info.at);
     if (options.epilogue == Epilogue::Coalesce) {
       own.out_values = by_ordinal[number].values;
       own.out_rows = by_ordinal[number].rows;

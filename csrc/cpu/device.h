@@ -74,6 +74,7 @@ struct Cpu {
   void run_step(const Lookups&) const;
   void run_step(const WeightGradients&) const;
   void run_step(const Reduction&) const;
+  void copy_rows(const Reduction&) const;  // for CopyOut and CopyBack
   void run_step(const UseSums&) const;
 
   template <class Body>

@@ -4,13 +4,39 @@
 #include <algorithm>
 #include <limits>
 
-#include "common/random.h"
 #include "common/rules.h"
 #include "cpu/vec.h"
 
 namespace shardemb::SHARDEMB_ISA {
 
 constexpr int kMostRowsEnded = 64;
+
+// Rounds an updated row of a 16-bit table stochastically, and leaves any other as it is.
+template <class T>
+class Rounding {
+  using V = Vec<Sum<T>>;
+
+ public:
+  SHARDEMB_INLINE Rounding(const ReduceShard& shard, uint32_t row)
+      : key_(is_16_bit_float<T> ? shard.noise_key(row) : 0), first_column_(shard.first_column) {}
+
+  SHARDEMB_INLINE V operator()(V value, [[maybe_unused]] int64_t at) const {
+    if constexpr (is_16_bit_float<T>) {
+      auto lanes = bit_cast<std::array<float, V::kLanes>>(value);
+      const auto column = static_cast<uint32_t>(first_column_ + at);
+#pragma omp simd
+      for (int i = 0; i < V::kLanes; ++i) {
+        lanes[i] = round_stochastically<T>(lanes[i], random_bits(key_, column + i));
+      }
+      return bit_cast<V>(lanes);
+    }
+    return value;
+  }
+
+ private:
+  uint64_t key_;
+  int32_t first_column_;
+};
 
 template <class T, int Vectors>
 class RowEpilogue {
@@ -22,6 +48,7 @@ class RowEpilogue {
       : shard_(shard),
         rule_(options, shard),
         epilogue_(options.epilogue),
+        is_rowwise_(is_rowwise(epilogue_)),
         power_(static_cast<S>(options.power)),
         limit_(static_cast<S>(options.limit)),
         width_(shard.shard.width),
@@ -31,17 +58,17 @@ class RowEpilogue {
 
   // Of each row, in the table and its state.
   int64_t bytes_touched() const {
-    const int states = epilogue_ == Epilogue::Adam ? 2 : epilogue_ == Epilogue::Adagrad ? 1 : 0;
+    const int states = is_elementwise(epilogue_) + has_second_state(epilogue_);
     return width_ * (sizeof(T) + states * sizeof(S));
   }
 
   SHARDEMB_INLINE void prefetch_row(int64_t row) const {
     if (epilogue_ < Epilogue::Add && rule_.weight_decay == 0) return;
     prefetch_values<Vectors>(values_ + row * width_, width_);
-    if (epilogue_ == Epilogue::RowwiseAdagrad) return prefetch_line(first_ + row);
+    if (second_) prefetch_values<Vectors>(second_ + row * width_, width_);
+    if (is_rowwise_) return prefetch_line(first_ + row);
     if (epilogue_ == Epilogue::Add) return;
     if (first_) prefetch_values<Vectors>(first_ + row * width_, width_);
-    if (second_) prefetch_values<Vectors>(second_ + row * width_, width_);
   }
 
   // The sums of `count` rows, each in whole registers with zeros past its width; they are
@@ -60,11 +87,9 @@ class RowEpilogue {
     };
     const auto update = [&](const auto& rule) SHARDEMB_INLINE_LAMBDA {
       for (int r = 0; r < count; ++r) {
-        const uint64_t key = is_16_bit_float<T> ? row_key(shard_.noise.seed, shard_.noise.updates,
-                                                          shard_.id_of(rows[r]))
-                                                : 0;
+        const Rounding<T> rounded(shard_, rows[r]);
         each_of(r, [&](Place p, V g) SHARDEMB_INLINE_LAMBDA {
-          p.write(values_, rounded(rule(p, p.read(values_), g), key, p.column));
+          p.write(values_, rounded(rule(p, p.read(values_), g), p.column));
         });
       }
     };
@@ -83,6 +108,8 @@ class RowEpilogue {
     S* const out = static_cast<S*>(shard_.out_values);
     switch (epilogue_) {
       case Epilogue::None:
+      case Epilogue::CopyOut:
+      case Epilogue::CopyBack:
         return;
       case Epilogue::Coalesce:
         for (int r = 0; r < count; ++r) {
@@ -127,7 +154,9 @@ class RowEpilogue {
           p.write(first_, state);
           return value;
         });
-      case Epilogue::RowwiseAdagrad: {
+      case Epilogue::RowwiseAdagrad:
+      case Epilogue::RowwiseAdam: {
+        const bool is_adam = epilogue_ == Epilogue::RowwiseAdam;
         S rates[kMostRowsEnded], states[kMostRowsEnded];
         if (shard_.norms) {
           for (int r = 0; r < count; ++r)
@@ -138,9 +167,14 @@ class RowEpilogue {
         for (int r = 0; r < count; ++r) states[r] = first_[rows[r]];
 #pragma omp simd
         for (int r = 0; r < count; ++r) {
-          rates[r] = rule_.rowwise_rate(rates[r], shard_.table_width, states[r]);
+          rates[r] = rule_.rowwise_rate(is_adam, rates[r], shard_.table_width, states[r]);
         }
         for (int r = 0; r < count; ++r) first_[rows[r]] = states[r];
+        if (is_adam) {
+          each([&](Place p, V& g) SHARDEMB_INLINE_LAMBDA {
+            p.write(second_, g = rule_.averaged(p.read(second_), g));
+          });
+        }
         return update([&](Place p, V value, V g) SHARDEMB_INLINE_LAMBDA {
           return rule_.rowwise(value, g, rates[p.number]);
         });
@@ -151,6 +185,14 @@ class RowEpilogue {
           value = rule_.adam(value, g, mean, square);
           p.write(first_, mean);
           p.write(second_, square);
+          return value;
+        });
+      case Epilogue::Ftrl:
+        return update([&](Place p, V value, V g) SHARDEMB_INLINE_LAMBDA {
+          V z = p.read(first_), n = p.read(second_);
+          value = rule_.ftrl(value, g, z, n);
+          p.write(first_, z);
+          p.write(second_, n);
           return value;
         });
     }
@@ -173,20 +215,6 @@ class RowEpilogue {
     }
   };
 
-  SHARDEMB_INLINE V rounded(V value, [[maybe_unused]] uint64_t key,
-                            [[maybe_unused]] int64_t at) const {
-    if constexpr (is_16_bit_float<T>) {
-      auto lanes = bit_cast<std::array<S, V::kLanes>>(value);
-      const auto column = static_cast<uint32_t>(shard_.first_column + at);
-#pragma omp simd
-      for (int i = 0; i < V::kLanes; ++i) {
-        lanes[i] = round_stochastically<T>(lanes[i], random_bits(key, column + i));
-      }
-      return bit_cast<V>(lanes);
-    }
-    return value;
-  }
-
   __attribute__((noinline)) static S fold(S total, V gradients, S power) {
     if (power == static_cast<S>(INFINITY)) {
       // As integers, magnitudes keep their order and a NaN is the largest, so this vectorises.
@@ -205,6 +233,7 @@ class RowEpilogue {
   const ReduceShard shard_;
   const Rule<S> rule_;
   const Epilogue epilogue_;
+  const bool is_rowwise_;
   const S power_, limit_;
   const int64_t width_;
   T* const values_;

@@ -120,6 +120,7 @@ int64_t Cpu::sorted_bytes(const Reduction& call) {
 void Cpu::run_step(const Reduction& call) const {
   if (call.ahead) throw std::invalid_argument("only a GPU sorts ahead of the gradients");
   if (call.is_empty()) return;
+  if (call.copied) return copy_rows(call);
   const Kept kept(call.sorted, call.shard_count, call.most_entries);
   ShardWork* const work = call.sorted ? kept.shards : allocate<ShardWork>(call.shard_count);
   GradientJob* const jobs = call.is_sorted ? nullptr : group_by_shard(*this, call, work);

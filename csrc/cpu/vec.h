@@ -45,6 +45,15 @@ struct Vec {
     return a;
   }
 
+  friend SHARDEMB_INLINE Vec replace_zero(Vec a, S with) {
+    return {a.lanes == 0 ? Native{} + with : a.lanes};
+  }
+
+  friend SHARDEMB_INLINE Vec limited(Vec a, S bound) {
+    const Native high = Native{} + bound, below = a.lanes < high ? a.lanes : high;
+    return {below > -high ? below : -high};
+  }
+
   // Otherwise zeros.
   SHARDEMB_INLINE Vec kept_if(bool condition) const {
     typedef int32_t Bits __attribute__((vector_size(kVectorBytes)));

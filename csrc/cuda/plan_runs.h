@@ -82,6 +82,22 @@ struct ReduceRuns : OwnLaunch {
 
 void launch_alone(Context& context, const ReduceRuns& step);
 
+// In the place of the reduce kernel, for CopyOut and CopyBack.
+void copy_rows(Context& context, const ReduceRuns& step, int64_t blocks);
+
+// Stochastically, if the table has 16 bits.
+template <class T, class S, int N>
+SHARDEMB_DEVICE void round_updated(const ReduceShard& job, uint32_t row, const Slice<S, N>& slice,
+                                   typename Slice<S, N>::Values& values) {
+  if constexpr (is_16_bit_float<T>) {
+    const uint64_t key = job.noise_key(row);
+    slice.each([&](int k, int i) {
+      const auto column = static_cast<uint32_t>(job.first_column + slice.column(k) + i);
+      values[k][i] = round_stochastically<T>(values[k][i], random_bits(key, column));
+    });
+  }
+}
+
 // plan(number) gives each of `count` jobs, but for its partials.
 template <class Plan>
 auto plan_and_reduce(Context& context, int32_t count, const Plan& plan, const RunLimits& most,

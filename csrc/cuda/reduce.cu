@@ -2,7 +2,6 @@
 //
 // Each touched row has a group of lanes, however often its id repeats. The group sums the row's run
 // and applies the epilogue. A row has one writer, so nothing is atomic.
-#include "common/random.h"
 #include "common/rules.h"
 #include "cuda/cache.h"
 #include "cuda/plan_runs.h"
@@ -43,17 +42,16 @@ struct TouchedRow {
     const Slice<S, N> slice(group, job.shard.width, 0);
     const Epilogue epilogue = options.epilogue;
     if (updates()) slice.prefetch(values_row(), size_of(type));
-    if (epilogue == Epilogue::RowwiseAdagrad) prefetch(first_state(1));
-    if (epilogue == Epilogue::Adagrad || epilogue == Epilogue::Adam) {
-      slice.prefetch(first_state(job.shard.width), sizeof(S));
-    }
-    if (epilogue == Epilogue::Adam) slice.prefetch(second_state(), sizeof(S));
+    if (is_rowwise(epilogue)) prefetch(first_state(1));
+    if (is_elementwise(epilogue)) slice.prefetch(first_state(job.shard.width), sizeof(S));
+    if (has_second_state(epilogue)) slice.prefetch(second_state(), sizeof(S));
   }
 
   SHARDEMB_DEVICE S rowwise_rate(const Rule<S>& rule, S squares) const {
     S rate = 0;
     if (group.lane == 0) {
-      rate = rule.rowwise_rate(squares, job.table_width, *first_state(1));
+      rate = rule.rowwise_rate(options.epilogue == Epilogue::RowwiseAdam, squares, job.table_width,
+                               *first_state(1));
     }
     return group.from_first_lane(rate);
   }
@@ -62,6 +60,13 @@ struct TouchedRow {
                               S rate, Values& v) const {
     if (options.epilogue == Epilogue::RowwiseAdagrad) {
       slice.each([&](int k, int i) { v[k][i] = rule.rowwise(v[k][i], g[k][i], rate); });
+    } else if (options.epilogue == Epilogue::RowwiseAdam) {
+      Values mean = slice.load(second_state());
+      slice.each([&](int k, int i) {
+        mean[k][i] = rule.averaged(mean[k][i], g[k][i]);
+        v[k][i] = rule.rowwise(v[k][i], mean[k][i], rate);
+      });
+      slice.store(second_state(), mean);
     } else if (options.epilogue == Epilogue::Renorm) {
       slice.each([&](int k, int i) { v[k][i] *= rate; });
     } else if (options.epilogue == Epilogue::Sgd) {
@@ -78,27 +83,25 @@ struct TouchedRow {
       });
       slice.store(first_state(job.shard.width), sum);
     } else {
-      Values mean = slice.load(first_state(job.shard.width));
-      Values square = slice.load(second_state());
-      slice.each([&](int k, int i) {
-        if (slice.has(k)) v[k][i] = rule.adam(v[k][i], g[k][i], mean[k][i], square[k][i]);
-      });
-      slice.store(first_state(job.shard.width), mean);
-      slice.store(second_state(), square);
+      Values first = slice.load(first_state(job.shard.width));
+      Values second = slice.load(second_state());
+      if (options.epilogue == Epilogue::Adam) {
+        slice.each([&](int k, int i) {
+          if (slice.has(k)) v[k][i] = rule.adam(v[k][i], g[k][i], first[k][i], second[k][i]);
+        });
+      } else {
+        slice.each([&](int k, int i) {
+          if (slice.has(k)) v[k][i] = rule.ftrl(v[k][i], g[k][i], first[k][i], second[k][i]);
+        });
+      }
+      slice.store(first_state(job.shard.width), first);
+      slice.store(second_state(), second);
     }
   }
 
   template <class T>
   SHARDEMB_DEVICE void write(const Slice<S, N>& slice, Values& values, T* to) const {
-    if constexpr (is_16_bit_float<T>) {
-      if (options.epilogue >= Epilogue::Sgd) {
-        const uint64_t key = row_key(job.noise.seed, job.noise.updates, job.id_of(row));
-        slice.each([&](int k, int i) {
-          const auto column = static_cast<uint32_t>(job.first_column + slice.column(k) + i);
-          values[k][i] = round_stochastically<T>(values[k][i], random_bits(key, column));
-        });
-      }
-    }
+    if (options.epilogue >= Epilogue::Sgd) round_updated<T>(job, row, slice, values);
     slice.store(to, values);
   }
 
@@ -117,11 +120,11 @@ struct TouchedRow {
   // Worked out at each use, since a register for it would spill on an A100.
   SHARDEMB_DEVICE uint32_t passes() const { return Slice<S, N>::passes(job.shard.width); }
 
-  // Norms and row-wise Adagrad fold the whole row before they write. If it takes several passes,
+  // Norms and the row-wise rules fold the whole row before they write. If it takes several passes,
   // the last is written at once, and the others are then summed again.
   SHARDEMB_DEVICE void reduce(const Entries& entries) const {
     const bool norms = options.epilogue == Epilogue::Norms;
-    const bool rowwise = options.epilogue == Epilogue::RowwiseAdagrad;
+    const bool rowwise = is_rowwise(options.epilogue);
     const bool folds = norms || (rowwise && !job.norms);
     S folded = 0, rate = 0;
 
@@ -202,17 +205,22 @@ void launch_alone(Context& context, const ReduceRuns& step) {
   const PlannedRuns& planned = step.planned;
   const GroupShape widest = GroupShape::for_rows(most.width, 4, true);
   const auto grid = [&](int64_t groups) { return grid_for(planned.count, widest.blocks(groups)); };
-  for (int level = 1; level <= count_levels(most.entries); ++level) {
+  const bool copies = copies_rows(step.options.epilogue);
+  for (int level = 1; !copies && level <= count_levels(most.entries); ++level) {
     sum_chunks(context, planned.jobs(level), grid(most.entries >> kChunkLog2 * level), step.entries,
                most.types, level);
   }
   const auto disk = step.addresses
                         ? find_touched_rows(context, *step.call, step.entries, step.addresses)
                         : nullptr;
-  for_each_sum_type(most.types, [&](auto sum) {
-    launch(context, reduce_kernel<decltype(sum)>, grid(most.runs), planned.jobs(0), step.options,
-           step.entries);
-  });
+  if (copies) {
+    copy_rows(context, step, grid(most.runs));
+  } else {
+    for_each_sum_type(most.types, [&](auto sum) {
+      launch(context, reduce_kernel<decltype(sum)>, grid(most.runs), planned.jobs(0), step.options,
+             step.entries);
+    });
+  }
   if (disk) disk->write_back();
 }
 

@@ -17,14 +17,17 @@ struct PlanShard {
     if (own.runs == 0 || !call.reduces(number)) return job;
     static_cast<ReduceShard&>(job) = call.resolve(number, own.first_entry);
     const int pack = sum_pack(job.type);
-    const bool by_element =
-        call.options.epilogue == Epilogue::Adagrad || call.options.epilogue == Epilogue::Adam;
     const auto holds_sums = [](const void* array) {
       return reinterpret_cast<uintptr_t>(array) % kWidestAccess == 0;
     };
-    const bool aligned = !own.unaligned && holds_packs(job.shard.values, 0, job.type, pack) &&
-                         holds_sums(job.out_values) && holds_sums(job.second_state) &&
-                         (!by_element || holds_sums(job.first_state));
+    bool aligned = !own.unaligned && holds_packs(job.shard.values, 0, job.type, pack) &&
+                   holds_sums(job.out_values) && holds_sums(job.second_state) &&
+                   (!is_elementwise(call.options.epilogue) || holds_sums(job.first_state));
+    for (int at = 0; job.copied && at < job.copied->arrays; ++at) {
+      const CopiedArray& array = call.copied_arrays[job.copied->first_array + at];
+      aligned &= array.width == 1 ||
+                 (holds_packs(array.rows, 0, array.type, pack) && holds_sums(array.copies));
+    }
     job.runs = {nullptr,
                 own.first_entry,
                 own.entries,

@@ -122,7 +122,7 @@ def index_of(
     }
     for key, item in written:
         described[key].items.append(item)
-    _check_whole(path, described)
+    check_whole(path, described)
     index = dcp_index.dumps(described | {alias: described[key] for alias, key in aliases.items()})
     return index + hashlib.sha256(index).digest()  # after the pickle, where torch doesn't look
 
@@ -140,7 +140,7 @@ class Reader:
             self.entries = dcp_index.loads(index[:-32])
         except Exception as error:
             raise ValueError(f"{path / folder.INDEX} is damaged: {error}") from error
-        _check_whole(path, self.entries)
+        check_whole(path, self.entries)
 
     def read_object(self, key: str) -> Any:
         return self._read(self.entries[key].items[0])
@@ -179,7 +179,7 @@ class Reader:
             for key, spread in tensors.items()
             for item in self.entries[key].items
             for block in spread.blocks
-            if (common := _overlap(block, item))
+            if (common := overlap(block, *item[:2]))
         )
 
     def _needed(self, tensors: Mapping[str, Spread]) -> list[_Needed]:
@@ -189,7 +189,7 @@ class Reader:
             for item in self.entries[key].items
             if (
                 shares := [
-                    (b.values[s[0]], s[1]) for b in spread.blocks if (s := _overlap(b, item))
+                    (b.values[s[0]], s[1]) for b in spread.blocks if (s := overlap(b, *item[:2]))
                 ]
             )
         ]
@@ -313,9 +313,12 @@ def _write_item(file: BinaryIO, value: torch.Tensor | bytes) -> bytes:
     return digest.digest()
 
 
-def _overlap(block: Block, item: Item) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+def overlap(
+    block: Block, offsets: Sequence[int], sizes: Sequence[int]
+) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+    """What a block has in common with a chunk, as an index into each."""
     in_block, in_chunk = [], list[Any]()
-    sides = list(zip(block.offsets, block.values.shape, item.offsets, item.sizes, strict=True))
+    sides = list(zip(block.offsets, block.values.shape, offsets, sizes, strict=True))
     if block.chosen is not None:
         *_, first, rows = sides.pop(0)
         begin, end = (int(torch.searchsorted(block.chosen, row)) for row in (first, first + rows))
@@ -346,7 +349,7 @@ def _rewritten(data: bytes) -> bytes:
     return stream.getvalue()
 
 
-def _check_whole(path: Location, entries: Mapping[str, Entry]) -> None:
+def check_whole(path: Location, entries: Mapping[str, Entry]) -> None:
     needed: Counter[str] = Counter()
     for key, entry in entries.items():
         if entry.shape is not None and not _is_covered(entry.shape, entry.items):

@@ -42,6 +42,11 @@ def new_subfolder() -> str:
     return f"shardemb-{secrets.token_hex(8)}"
 
 
+def is_ours(path: Location, index: bytes) -> bool:
+    """Also if the index is damaged, so that it doesn't pass for another program's."""
+    return HEADER.encode() in index or has_finished_saves(path)
+
+
 def refuse_foreign(path: Location, index: bytes | None) -> None:
     if index and HEADER.encode() not in index:
         raise FileExistsError(f"{path / INDEX} is not shardemb's, so it is left alone")

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from shardemb.checkpoint.names import is_dtensor
 from shardemb.optim.base import TableOptimizer
 from shardemb.optim.combined import Combined
+from shardemb.optim.fused import FusedOptimizer
 from shardemb.optim.optimizers import SGD
 from shardemb.runtime import private
 from shardemb.table.sharded_table import table_of
-from shardemb.table.storage import ROWWISE_STATE
 from shardemb.tensor.operands import own_part
 from shardemb.tensor.sharded import Sharded, ShardedTensor
 
@@ -71,7 +71,7 @@ def name_of(optimizer: Optimizer) -> str:
     kind = type(optimizer)
     if kind.__module__ == SGD.__module__:
         return f"shardemb.optim.{kind.__name__.removeprefix('Sharded')}"
-    return ("shardemb.optim." if isinstance(optimizer, TableOptimizer) else "") + kind.__name__
+    return ("shardemb.optim." if isinstance(optimizer, FusedOptimizer) else "") + kind.__name__
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -91,15 +91,15 @@ def fields_of(optimizer: Optimizer, parameter: torch.Tensor, name: str) -> Field
         if value is None:
             continue
         if isinstance(value, (int, float, str)):
-            fields[key] = Field(SCALAR, value=value)
-        elif isinstance(optimizer, TableOptimizer) and key == ROWWISE_STATE:
+            fields[key] = scalar_field(value)
+        elif isinstance(optimizer, TableOptimizer) and optimizer.state_names.get(key):
             fields[key] = Field(ROWWISE, value.dtype)
         elif isinstance(optimizer, TableOptimizer) and value.dim():
             fields[key] = Field(ELEMENTWISE, value.dtype)
         elif torch.is_tensor(value) and value.dim() and value.shape == parameter.shape:
             fields[key] = Field(ELEMENTWISE, value.dtype, value.is_sparse)
         elif torch.is_tensor(value) and value.shape in ((), (1,)) and not is_dtensor(value):
-            fields[key] = Field(SCALAR, value.dtype, value=value.tolist())
+            fields[key] = scalar_field(value)
         elif is_dtensor(parameter) or any(
             isinstance(v, Sharded) for v in private.tree_leaves(value)
         ):
@@ -107,6 +107,12 @@ def fields_of(optimizer: Optimizer, parameter: torch.Tensor, name: str) -> Field
         else:
             fields[key] = Field(OTHER, value=value)
     return fields
+
+
+def scalar_field(value: Any) -> Field:
+    if torch.is_tensor(value):
+        return Field(SCALAR, value.dtype, value=value.tolist())
+    return Field(SCALAR, value=value)
 
 
 def in_common(fields: Fields) -> dict[str, Field]:

@@ -19,6 +19,7 @@ from shardemb.layout.sharding import Sharding, resolve, with_offload
 from shardemb.layout.table import offload_of
 from shardemb.nn.convert import with_aliases
 from shardemb.nn.module import has_static_shapes, sharded_modules
+from shardemb.optim.base import TableOptimizer
 from shardemb.runtime.signals import signals_deferred
 from shardemb.table.sharded_table import ShardedTable
 from shardemb.table.storage import Commit
@@ -103,6 +104,9 @@ class _Change:
         self.facts |= {f"the new layout of table {name!r}": grid for name, grid in grids.items()}
         self.fields: dict[ShardedTable, list[states.Fields]] = {}
         for table, holders in self.holders.items():
+            for optimizer, _ in holders:
+                if isinstance(optimizer, TableOptimizer):
+                    optimizer.check_place(self.places[table])
             name, kinds = names[table], [states.name_of(optimizer) for optimizer, _ in holders]
             self.fields[table] = [states.fields_of(o, table.parameter, name) for o, _ in holders]
             self.facts[f"the dtype and optimizers of {name!r}"] = specs[table].dtype, kinds

@@ -31,6 +31,11 @@ class Url:
     def __str__(self) -> str:
         return self._shown
 
+    @property
+    def parent(self) -> Url:
+        path, shown = (text.rpartition("/")[0] for text in (self._path, self._shown))
+        return Url(self._store, path, shown, self._secrets)
+
     def absolute(self) -> Url:
         return self
 

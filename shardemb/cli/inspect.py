@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 
 import xxhash
 
-from shardemb.checkpoint import chunks, folder
+from shardemb.checkpoint import chunks, folder, safetensors_file
 from shardemb.checkpoint.url import Location, located
 from shardemb.layout.units import counted, format_bytes
-from shardemb.serving import notes, safetensors_file
+from shardemb.serving import notes
 from shardemb.table.storage import Form, key_of
 
 _READ_AT_ONCE = 32 << 20

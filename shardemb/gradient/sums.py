@@ -23,7 +23,8 @@ class Rule(NamedTuple):
     """An optimizer's rule, with the options of a param group."""
 
     name: str
-    options: tuple[float, ...]  # weight_decay, lr, eps and the two betas
+    is_rowwise: bool  # it needs each whole row's sum of g * g
+    options: tuple[float, ...]  # from weight_decay on, as csrc/bindings/update.cpp lists them
     lr_tensor: torch.Tensor | None  # on the device; it replaces lr
     skip: torch.Tensor | None
 
@@ -96,24 +97,54 @@ class GradientSum:
         shards, norms = self.shards, None
         if shards.offloaded:
             state = _put_in_caches(shards, tables, state)
-        needs_whole_rows = rule.name == "rowwise_adagrad" and shards.has_cuts
+        needs_whole_rows = rule.is_rowwise and shards.has_cuts
         if needs_whole_rows and (cut := [table for table in tables if shards.cut[table]]):
             norms = _RowNorms(shards, cut, self._most_touched(cut))
         # After a call for all tables, no other needs the sorted entries.
         keep = memory.empty if len(tables) < len(shards.tables) else None
 
         def commit() -> None:
-            mapped, scale = shards.mapped, shards.scale
+            scale = shards.scale
             squares = self._fill(norms, 2.0, scale, rule.options[0]) if norms else (None, [], None)
-            ids = (
-                [mapped[table].slot_ids() for table in tables if table in mapped] if mapped else []
-            )
+            ids = self._slot_ids(tables) if shards.mapped else []
             options = rule.name, (scale, *rule.options), rule.lr_tensor, rule.skip
             given = *squares, state, ids, noise, *options
             self._run(ops.update, tables, None, *given, keep=keep, changes=True)
             torch.autograd.graph.increment_version(chosen(shards.parameters, tables))
 
         return commit
+
+    def count_touched(self, tables: list[int]) -> list[int]:
+        """The touched rows of each shard of the tables, and 0 for other shards. It reads them."""
+        return self._touched_rows(tables, memory.empty)
+
+    def coalesce_into(
+        self, tables: list[int], ids: list[torch.Tensor], sums: list[torch.Tensor]
+    ) -> None:
+        """For each shard: its touched rows, rising, and their averaged gradients."""
+        self._run(ops.coalesce, tables, None, ids, sums, self.shards.scale, keep=None, exact=True)
+
+    def copy_rows(
+        self,
+        tables: list[int],
+        state: list[torch.Tensor],
+        rows: tuple[list[int], torch.Tensor, list[torch.Tensor]],
+        noise: torch.Tensor | None = None,
+        is_step: bool = False,
+    ) -> None:
+        """Copy touched rows and their `state` out, or with `noise` back, perhaps counting a step.
+
+        `rows` has the op's pieces, ids and copies.
+        """
+        if self.shards.offloaded:
+            state = _put_in_caches(self.shards, tables, state)
+        count, is_back = len(tables), noise is not None
+        given = state[count:], *rows, state[: count * is_step], self._slot_ids(tables), noise
+        self._run(ops.copy_rows, tables, None, *given, exact=True, changes=is_back)
+
+    def _slot_ids(self, tables: list[int]) -> list[torch.Tensor]:
+        mapped = self.shards.mapped
+        return [mapped[table].slot_ids() for table in tables if table in mapped]
 
     def sort(self) -> None:
         """Now, so that a later update has only a few small buffers left to allocate."""

@@ -13,7 +13,7 @@ from shardemb.keyed.key_map import positions_of
 from shardemb.keyed.shard import KeyedShard
 from shardemb.runtime import growing
 from shardemb.table.blocks import Block, Spread
-from shardemb.table.storage import Commit, Listing, Named
+from shardemb.table.storage import Commit, Listing, Named, StoredKeys
 
 Read = Callable[[Mapping[str, Spread]], None]
 # For each block of rows: the position at which it starts, and how many keys it has.
@@ -81,6 +81,40 @@ def to_load(table: KeyedShard, key: str, header: Mapping[str, Any], read: Read) 
     return KeyListing(table, key, contents, rows)
 
 
+def to_import(
+    table: KeyedShard,
+    key: str,
+    stored: StoredKeys,
+    waiting: StoredKeys | None,
+    numbers: Mapping[str, int],
+) -> Listing:
+    """Another program's keys are in no order, so each rank looks through all for its own."""
+    rows, columns = [], []
+    for given, like in zip((stored, waiting), table.nothing(table.local)[:2], strict=True):
+        found = [(torch.empty(0, dtype=torch.int64, device="cpu"),) * 2]
+        for keys, places in given.bands if given else ():
+            is_own = _is_own(table, keys)
+            found.append((keys[is_own], places[is_own]))
+        keys, places = (torch.cat(parts) for parts in zip(*found, strict=True))
+        del found
+        if len(keys.unique()) < len(keys):
+            raise ValueError(f"the checkpoint has a key of {key!r} twice")
+        places, order = places.sort()
+        rows.append(_Rows(given.rows if given else 0, 0, len(keys), places))
+        columns.append(_with_room(table, like, rows[-1]))
+        columns[-1]["keys"].copy_(keys[order])
+    steps, seed = numbers.get("steps", 0), numbers.get("seed", table.seed)
+    listing = KeyListing(table, key, KeyedContents(columns[0], columns[1], steps, seed), rows)
+    for prefix in _prefixes(key):
+        del listing.entries[prefix + "keys"]
+    return listing
+
+
+def _is_own(table: KeyedShard, keys: torch.Tensor) -> torch.Tensor:
+    positions = positions_of(keys)
+    return (table.positions.start <= positions) & (positions < table.positions.stop)
+
+
 def _prefixes(key: str) -> tuple[str, str]:
     return key.removesuffix("weight"), key.removesuffix("weight") + WAITING
 
@@ -100,6 +134,5 @@ def _own_rows(table: KeyedShard, blocks: _Blocks, key: str, read: Read) -> _Rows
     end = max(begin, firsts[sum(start < own.stop for start in starts)])
     keys = torch.empty(end - begin, dtype=torch.int64, device="cpu")
     read({key: Spread((firsts[-1],), torch.int64, [Block((begin,), keys, False)])})
-    positions = positions_of(keys)
-    chosen = begin + ((own.start <= positions) & (positions < own.stop)).nonzero()[:, 0]
+    chosen = begin + _is_own(table, keys).nonzero()[:, 0]
     return _Rows(firsts[-1], 0, len(chosen), chosen)

@@ -30,7 +30,7 @@ from shardemb.layout.grid import replicated
 from shardemb.layout.table import KeyedTable, sum_dtype
 from shardemb.runtime import growing
 from shardemb.table import storage
-from shardemb.table.storage import ROWWISE_STATE, Commit, Form, MappedStorage, Named
+from shardemb.table.storage import Commit, Form, MappedStorage, Named, StateNames
 from shardemb.tensor.move import Move
 from shardemb.tensor.place import Kind, Place
 from shardemb.tensor.sharded import ShardedTensor
@@ -111,7 +111,7 @@ class ShardedKeys(KeyedShard, MappedStorage, holds=KeyedTable):
     def count_ids(self) -> int:
         return eviction.count_keys(self, self.stored.size)
 
-    def fit_state(self, state: Named, names: Sequence[str]) -> None:
+    def fit_state(self, state: Named, names: StateNames) -> None:
         """Each step calls this, since the table may have grown."""
         rows = self.values()
         dtype, device = sum_dtype(rows.dtype), rows.device
@@ -126,7 +126,7 @@ class ShardedKeys(KeyedShard, MappedStorage, holds=KeyedTable):
     def saved_state(self, state: Named) -> Named:
         return labelled(copies(self.with_keys(state)), self.place)
 
-    def plan_state_load(self, given: Named, names: Sequence[str]) -> Callable[[Named], None]:
+    def plan_state_load(self, given: Named, names: StateNames) -> Callable[[Named], None]:
         """Its rows find their slots later, so the model may be loaded before or after it."""
         own = copies(unlabelled(given, self.place)) if given else {}
         if own:
@@ -140,8 +140,10 @@ class ShardedKeys(KeyedShard, MappedStorage, holds=KeyedTable):
 
         return load
 
-    def _state_shapes(self, names: Sequence[str], keys: int) -> dict[str, tuple[int, ...]]:
-        return {n: (keys,) if n == ROWWISE_STATE else (keys, len(self.columns)) for n in names}
+    def _state_shapes(self, names: StateNames, keys: int) -> dict[str, tuple[int, ...]]:
+        return {
+            n: (keys,) if rowwise else (keys, len(self.columns)) for n, rowwise in names.items()
+        }
 
     def local_entries(self) -> Named:
         return labelled(copies(flattened(self.contents())), self.place)
@@ -234,3 +236,4 @@ class ShardedKeys(KeyedShard, MappedStorage, holds=KeyedTable):
 
     list_to_save = listing.to_save
     list_to_load = listing.to_load
+    list_to_import = listing.to_import

@@ -24,6 +24,7 @@ from shardemb.nn.ddp_features import BesideTables
 from shardemb.nn.module import ShardedModule, Statistics
 from shardemb.optim.base import TableOptimizer
 from shardemb.optim.combined import Combined
+from shardemb.optim.optimizers import ROWWISE_SUM
 from shardemb.runtime import private
 from shardemb.runtime.group import Group
 from shardemb.table.dense import DenseTable
@@ -221,7 +222,7 @@ def _convert_wrapper(state: State) -> None:
 
 
 def _sharded_state(value: Any, name: str, table: DenseTable) -> Any:
-    place = table.place_of_state(name) if table.optimizers else table.place
+    place = table.place_of_state(name == ROWWISE_SUM) if table.optimizers else table.place
 
     def sharded(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.shape == place.local_shape:

@@ -19,6 +19,7 @@ from shardemb.migrate.labels import CHECKSUMS, Label
 from shardemb.migrate.parts import joined, joined_keys
 from shardemb.nn.collection import CollectionTable
 from shardemb.nn.holder import ParametersOnly, TableHolder
+from shardemb.optim.optimizers import ROWWISE_SUM
 from shardemb.table.dense import DenseTable
 from shardemb.table.sharded_table import ShardedTable, table_of
 
@@ -219,7 +220,7 @@ class _Loading:
         assert isinstance(table, DenseTable)
         for name in spread:
             own = {label: part[name] for label, part in parts.items() if name in part}
-            place = table.place_of_state(name) if table.optimizers else table.place
+            place = table.place_of_state(name == ROWWISE_SUM) if table.optimizers else table.place
             state[name] = joined(own, place, table.local, f"{name!r} in {what}")
         return state
 

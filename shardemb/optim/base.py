@@ -1,20 +1,18 @@
-"""What shardemb's optimizers share: all but the rule, which the `update` kernel applies."""
+"""What shardemb's optimizers share: all but the rule, which fused.py and rows.py add."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
+import numbers
 import operator
-import warnings
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from shardemb.gradient.sums import Rule, chosen, on_all_or_none
+from shardemb.gradient.sums import chosen, on_all_or_none
 from shardemb.gradient.unsummed import SparseGradient, skip_of
-from shardemb.layout.table import sum_dtype
 from shardemb.lookup.engine import Engine, by_engine
 from shardemb.runtime import private, streams
 from shardemb.runtime.group import Group
@@ -23,18 +21,14 @@ from shardemb.runtime.profiling import phase
 from shardemb.runtime.signals import signals_deferred
 from shardemb.table.sharded_table import ShardedTable, table_of
 from shardemb.table.shards import Shards
-from shardemb.table.storage import Commit, Named
+from shardemb.table.storage import Commit, Named, StateNames
+from shardemb.tensor.place import Place
 
 # In a saved param group: how far each table's rounding noise is, where its step count doesn't tell.
 _UPDATES = "shardemb_updates"
-_OPTIONS = "lr", "weight_decay", "eps", "betas"
-_TORCH_OPTIONS = (
-    *("momentum", "nesterov", "dampening", "lr_decay", "initial_accumulator_value"),
-    *("maximize", "amsgrad", "decoupled_weight_decay"),
-)
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """The tables of one engine that are in one param group: what one kernel call updates."""
 
     engine: Engine
@@ -43,12 +37,11 @@ class _Part(NamedTuple):
 
 
 # Each part that has gradients, with the tables that have them.
-_Work = list[tuple[_Part, Shards, list[int]]]
+_Work = list[tuple[Part, Shards, list[int]]]
 
 
 class TableOptimizer(torch.optim.Optimizer):
-    _rule: ClassVar[str]
-    _state_names: ClassVar[tuple[str, ...]]
+    state_names: StateNames
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         self._forget_parts()
@@ -57,8 +50,10 @@ class TableOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()
-        _check_options(group)
+        self._check_options(group)
         tables = _tables(group)
+        for table in tables:
+            self.check_place(table.place)
         trained = [table for table in tables if table.parameter.requires_grad]
         try:
             self._make_state(trained)
@@ -69,6 +64,12 @@ class TableOptimizer(torch.optim.Optimizer):
         self.param_groups.append(group)
         for table in tables:
             table.optimizers.add(self)
+
+    def _check_options(self, group: dict[str, Any]) -> None:
+        """Raise for a param group with which the rule can't work."""
+
+    def check_place(self, place: Place) -> None:
+        """Raise if the rule can't update a table that lies there."""
 
     def _make_state(self, tables: list[ShardedTable]) -> None:
         """Collective if any is offloaded, so that all ranks hear of a disk that is short."""
@@ -92,7 +93,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return not all(is_offloaded(values) for state in own for values in self._arrays_of(state))
 
     def _arrays_of(self, state: Named) -> list[torch.Tensor]:
-        return [getattr(state[name], "_local", state[name]) for name in self._state_names]
+        return [getattr(state[name], "_local", state[name]) for name in self.state_names]
 
     def step(self, *args: Any, **named: Any) -> float | None:  # type: ignore[override]
         """Collective. Update the rows that any rank has looked up since `zero_grad()`.
@@ -230,7 +231,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 "ranks' state dicts to shardemb.migrate.load_state_dicts."
             )
         for group in state_dict["param_groups"]:  # they may be those of torch's optimizer
-            _check_options(group)
+            self._check_options(group)
         parameters = [p for group in self.param_groups for p in group["params"]]
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         saved = {p: state_dict["state"].get(key) for p, key in zip(parameters, keys, strict=False)}
@@ -238,7 +239,7 @@ class TableOptimizer(torch.optim.Optimizer):
         for table in tables:
             state = saved.get(table.parameter) or {}
             given = {name: torch.as_tensor(v) for name, v in state.items() if v is not None}
-            loads.append(table.plan_state_load(given, self._state_names))
+            loads.append(table.plan_state_load(given, self.state_names))
         # Torch would round the state of a 16-bit table to the table's dtype.
         rates, states = [group["lr"] for group in self.param_groups], self.state
         super().load_state_dict({**state_dict, "state": {}})
@@ -270,11 +271,11 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def _forget_parts(self) -> None:
         self._listed: list[list[torch.Tensor]] = []
-        self._parts: list[_Part] = []
+        self._parts: list[Part] = []
         self._groups: list[Group] = []
         self._fitted_to: list[int] = []  # the `serial` of each part's shards
 
-    def _current_parts(self) -> list[_Part]:
+    def _current_parts(self) -> list[Part]:
         """In an order that all ranks share, however each has listed its Parameters."""
         listed = [group["params"] for group in self.param_groups]
         serials = [part.engine.shards().serial for part in self._parts]
@@ -283,7 +284,7 @@ class TableOptimizer(torch.optim.Optimizer):
             self._forget_parts()
             for number, group in enumerate(self.param_groups):
                 tables = _tables(group)
-                self._parts += [_Part(engine, own, number) for engine, own in by_engine(tables)]
+                self._parts += [Part(engine, own, number) for engine, own in by_engine(tables)]
                 for table in tables:
                     self.current_state(table)
             self._parts.sort(key=lambda part: (part.engine.label(), part.tables))
@@ -296,42 +297,30 @@ class TableOptimizer(torch.optim.Optimizer):
         def options(number: int) -> str:
             own = self.param_groups[number]
             values = {
-                name: torch.as_tensor(own[name], dtype=torch.float64, device="cpu").tolist()
-                for name in _OPTIONS
-                if name in own
+                name: _shown(own.get(name))
+                for name in sorted(self.defaults.keys() - {"differentiable"})
             }
-            return ", ".join(f"{name}={value}" for name, value in values.items())
+            return ", ".join(f"{name}={value}" for name, value in values.items() if value)
 
         parts = [
             f"tables {part.tables} of {part.engine.label()} with {options(part.group)}"
             for part in self._parts
             if part.engine.group == group and not streams.is_capturing(part.engine.shards().device)
         ]
-        return f"the step of {self._rule} on {'; '.join(parts)}"
+        return f"the step of {type(self).__name__.removeprefix('Sharded')} on {'; '.join(parts)}"
 
     def _fitted_state(self, table: ShardedTable) -> Named:
-        table.fit_state(state := self.state[table.parameter], self._state_names)
+        table.fit_state(state := self.state[table.parameter], self.state_names)
         return state
 
     def _plan_update(
-        self, part: _Part, shards: Shards, tables: list[int], skip: torch.Tensor | None
+        self, part: Part, shards: Shards, tables: list[int], skip: torch.Tensor | None
     ) -> Commit:
-        group, device = self.param_groups[part.group], shards.device
-        lr, lr_tensor = group["lr"], None
-        if isinstance(lr, torch.Tensor) and lr.device == device:
-            lr_tensor = lr.detach().to(sum_dtype(lr.dtype))
-            lr = 0.0
-        elif streams.is_capturing(device):
-            warnings.warn(
-                f"the CUDA graph will keep lr={float(lr)} for good: give lr as a tensor on "
-                f"{device}, which a scheduler can then change",
-                stacklevel=4,
-            )
-        eps, (beta1, beta2) = group.get("eps", 0.0), group.get("betas", (0.0, 0.0))
-        skip = None if skip is None else skip.to(device)
-        rule = Rule(
-            self._rule, (group["weight_decay"], float(lr), eps, beta1, beta2), lr_tensor, skip
-        )
+        """The commit updates those of the part's tables, unless `skip` is true."""
+        raise NotImplementedError
+
+    def _state_of(self, shards: Shards, tables: list[int]) -> list[torch.Tensor]:
+        """As the ops take it: each table's step count, and then each kind of each one's state."""
         # A tensor's hash is a call of Python's, so the state is read in its own order.
         parameters, states = chosen(shards.parameters, tables), list(self.state.values())
         if not _are_same(self.state, parameters):
@@ -340,10 +329,19 @@ class TableOptimizer(torch.optim.Optimizer):
         if not all(states) or (shards.offloaded and self._has_strayed(shards, tables, states)):
             states = [self._fitted_state(shards.tables[table]) for table in tables]
         state = list(map(operator.itemgetter("step"), states))
-        for name in self._state_names:  # that of a mapped table is plain
+        for name in self.state_names:  # that of a mapped table is plain
             tensors = list(map(operator.itemgetter(name), states))
             state += map(getattr, tensors, itertools.repeat("_local"), tensors)
-        return part.engine.pending.total.plan_update(tables, state, part.engine.noise, rule)
+        return state
+
+
+def _shown(option: Any) -> str:
+    """An option that is made of numbers, so that ranks can compare it. Otherwise nothing."""
+    if isinstance(option, (tuple, list)):
+        return f"[{', '.join(map(_shown, option))}]"
+    if isinstance(option, torch.Tensor):
+        return _shown(option.tolist())
+    return str(float(option)) if isinstance(option, numbers.Real) else ""
 
 
 def _are_same(tensors: Collection[Any], others: Collection[Any]) -> bool:
@@ -361,15 +359,3 @@ def _tables(group: dict[str, Any]) -> list[ShardedTable]:
             )
         tables.append(table)
     return tables
-
-
-def _check_options(group: dict[str, Any]) -> None:
-    for name in _TORCH_OPTIONS:
-        if group.get(name):
-            raise ValueError(f"shardemb's optimizers don't support {name}")
-    for name in ("lr", "eps", "weight_decay"):
-        if not 0 <= group.get(name, 0) < math.inf:
-            raise ValueError(f"{name} must be finite and at least 0, not {group[name]}")
-    betas = group.get("betas", (0, 0))
-    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-        raise ValueError(f"betas must be two numbers from 0 up to 1, not {betas}")

@@ -42,7 +42,14 @@ SECTOR_BYTES = 32  # a GPU reads its memory in units of this size
 MIN_ROW_BYTES = 64  # a narrower row takes as long to read as one of this size
 
 # For each choice of `optimizer=`: how many numbers of state it keeps per value, and per row.
-OPTIMIZER_STATE = {"sgd": (0, 0), "adagrad": (1, 0), "rowwise_adagrad": (0, 1), "adam": (2, 0)}
+OPTIMIZER_STATE = {
+    "sgd": (0, 0),
+    "adagrad": (1, 0),
+    "rowwise_adagrad": (0, 1),
+    "adam": (2, 0),
+    "rowwise_adam": (1, 1),
+    "ftrl": (2, 0),
+}
 
 T = TypeVar("T")
 
@@ -115,7 +122,7 @@ class Demand:
         self.is_keyed = isinstance(table, KeyedTable)
         self.offload = offload_of(table)
         self.itemsize = table.dtype.itemsize
-        self.norms = (setup.optimizer == "rowwise_adagrad") + (table.max_norm is not None)
+        self.norms = OPTIMIZER_STATE[setup.optimizer][1] + (table.max_norm is not None)
         specs = specs_by_feature(table).values()
         # With both kinds of feature, it is charged as the dearer kind.
         self._features, self._is_pooled = len(specs), all(spec.pooling for spec in specs)

@@ -48,7 +48,8 @@ def make_plan(
         host_memory: Bytes of host memory per rank. With it, the plan offloads the tables that
             don't fit in `memory`, those with the fewest ids per byte first.
         ranks_per_node: The number of ranks that share fast links, 8 by default.
-        optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam". It sets the size of the state.
+        optimizer: "sgd", "adagrad", "rowwise_adagrad", "adam", "rowwise_adam" or "ftrl". It sets
+            the size of the state.
         measured: Use the ids that a sharded model has looked up. The call is then collective.
         static_shapes: Plan for lookups with that option. A sharded model says so itself.
 

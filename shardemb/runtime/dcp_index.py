@@ -98,6 +98,6 @@ class _Unpickler(pickle.Unpickler):
             return tuple
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
-        if module.startswith(("torch.distributed.checkpoint.", "torch.serialization")):
+        if module.startswith(("torch.distributed.checkpoint.", "torch.serialization", "pathlib")):
             return _StandIn
         raise pickle.UnpicklingError(f"it names {module}.{name}, which no index does")

@@ -218,6 +218,21 @@ def copy_forward_hooks(source: nn.Module, target: nn.Module, memo: dict[int, Any
             vars(target)[name] = copy.deepcopy(hooks, memo)
 
 
+def load_without_values(file: Any) -> Any:
+    """`torch.load`, which runs no code, and leaves the tensors' values in the file."""
+    from torch._subclasses import FakeTensorMode
+
+    with FakeTensorMode():
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def offset_in_file(tensor: torch.Tensor) -> int | None:
+    """Of the storage of such a tensor. None unless that is plain and dense, and had values."""
+    if type(tensor).__name__ != "FakeTensor" or tensor.layout is not torch.strided:
+        return None
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
 def has_load_post_hooks(module: nn.Module) -> bool:
     return bool(module._load_state_dict_post_hooks)
 

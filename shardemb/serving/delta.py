@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardemb.checkpoint.names import distinct_tables, finish_lookups, group_of
+from shardemb.checkpoint.safetensors_file import parse_header
 from shardemb.checkpoint.url import Location, located
 from shardemb.keyed.contents import FIELDS
 from shardemb.nn.module import sharded_modules
@@ -20,7 +21,6 @@ from shardemb.runtime.signals import signals_deferred
 from shardemb.serving import notes, readers
 from shardemb.serving.known_state import KnownState
 from shardemb.serving.notes import Notes
-from shardemb.serving.safetensors_file import parse_header
 from shardemb.table.sharded_table import name_states
 from shardemb.table.storage import Commit, Named, key_of
 

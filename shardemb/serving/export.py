@@ -14,10 +14,10 @@ from shardemb.checkpoint import progress as bars
 from shardemb.checkpoint.contents import Contents
 from shardemb.checkpoint.drift import checksums_of, refuse_drift
 from shardemb.checkpoint.names import finish_lookups, group_of, is_spread, table_keys, whole_of
+from shardemb.checkpoint.safetensors_file import DTYPE_NAMES, Header, Writer, replacing
 from shardemb.checkpoint.url import located
 from shardemb.serving import notes
 from shardemb.serving import quantize as forms
-from shardemb.serving.safetensors_file import DTYPE_NAMES, Header, Writer, replacing
 from shardemb.table.history import KEPT_EXPORTS, Base
 from shardemb.table.sharded_table import ShardedTable, name_states
 from shardemb.table.storage import Changes, Form, Named, key_of

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 import xxhash
 
+from shardemb.checkpoint.safetensors_file import DTYPE_NAMES, Header, bytes_of, read_header
 from shardemb.checkpoint.url import Location
-from shardemb.serving.safetensors_file import DTYPE_NAMES, Header, bytes_of, read_header
 from shardemb.table.storage import Form
 
 # An export of version 1 has only "format" and "quantize".

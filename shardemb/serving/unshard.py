@@ -13,6 +13,7 @@ from torch import nn
 
 from shardemb.checkpoint.contents import Contents
 from shardemb.checkpoint.names import finish_lookups, group_of, is_spread, whole_of
+from shardemb.checkpoint.safetensors_file import DTYPE_NAMES
 from shardemb.nn.classes import plain_class
 from shardemb.nn.collection import CollectionTable, EmbeddingCollection
 from shardemb.nn.convertible import OWN_NAMES
@@ -27,7 +28,6 @@ from shardemb.serving.closures import Reach
 from shardemb.serving.collection import PlainCollection, RootCollection, check_tables
 from shardemb.serving.export import states_of
 from shardemb.serving.known_state import KnownState
-from shardemb.serving.safetensors_file import DTYPE_NAMES
 from shardemb.serving.tables import PlainTable, QuantizedEmbedding, QuantizedEmbeddingBag
 from shardemb.table.sharded_table import ShardedTable, table_of
 from shardemb.table.storage import Form, Named

@@ -19,7 +19,7 @@ from shardemb.runtime.errors import memory_error
 from shardemb.runtime.offloaded import OffloadedTensor
 
 # As in csrc/common/offload.h.
-_MOST_ARRAYS, _MOST_WAYS, _CHANGED = 3, 16, 1
+MOST_ARRAYS, _MOST_WAYS, _CHANGED = 3, 16, 1
 
 
 class Counts:
@@ -80,7 +80,7 @@ class RowCache:
             for shard in self._shards
             for tensor in (shard.sets, *(lines for _, lines in shard.arrays))
         ]
-        absent = [0] * (_MOST_ARRAYS - len(tensors))
+        absent = [0] * (MOST_ARRAYS - len(tensors))
         self.numbers = [[len(tensors), *shard.pinned, *absent] for shard in self._shards]
         self.tensors = [
             tensor

@@ -15,7 +15,7 @@ from shardemb.table import storage
 from shardemb.table.blocks import Spread, spread_of
 from shardemb.table.history import Base
 from shardemb.table.sharded_table import ShardedTable
-from shardemb.table.storage import ROWWISE_STATE, Changes, Commit, Form, Listing, Named
+from shardemb.table.storage import Changes, Commit, Form, Listing, Named, StateNames
 from shardemb.tensor.move import Move
 from shardemb.tensor.operands import own_part
 from shardemb.tensor.place import Kind, Place
@@ -39,14 +39,14 @@ class DenseTable(ShardedTable, holds=Table):
             if padding_idx is not None and padding_idx in rows:
                 values[padding_idx - rows.start].zero_()
 
-    def place_of_state(self, name: str) -> Place:
-        return self.place.replace(kind=Kind.ROWS) if name == ROWWISE_STATE else self.place
+    def place_of_state(self, rowwise: bool) -> Place:
+        return self.place.replace(kind=Kind.ROWS) if rowwise else self.place
 
-    def fit_state(self, state: Named, names: Sequence[str]) -> None:
+    def fit_state(self, state: Named, names: StateNames) -> None:
         device, dtype = self.local.device, sum_dtype(self.local.dtype)
         storage.fit_step_count(state, device)
-        for name in names:
-            place, values = self.place_of_state(name), state.get(name)
+        for name, rowwise in names.items():
+            place, values = self.place_of_state(rowwise), state.get(name)
             if values is None or values.is_meta:
                 values = ShardedTensor(place.zeros(dtype, device), place)
             elif not isinstance(values, ShardedTensor):  # as after unpickling
@@ -60,10 +60,10 @@ class DenseTable(ShardedTable, holds=Table):
     def saved_state(self, state: Named) -> Named:
         return state
 
-    def plan_state_load(self, given: Named, names: Sequence[str]) -> Callable[[Named], None]:
+    def plan_state_load(self, given: Named, names: StateNames) -> Callable[[Named], None]:
         """In place, since a captured CUDA graph follows the state by its addresses."""
         if given:
-            shapes = {name: self.place_of_state(name).shape for name in names}
+            shapes = {name: self.place_of_state(rowwise).shape for name, rowwise in names.items()}
             storage.check_state_shapes(self.name, given, {"step": (), **shapes})
 
         def load(state: Named) -> None:
@@ -197,8 +197,7 @@ class _Listing(Listing):
         return spread_of(state)
 
     def room(self, rowwise: bool, dtype: torch.dtype, present: Any) -> torch.Tensor:
-        place, device = self._table.place, self._table.local.device
-        place = place.replace(kind=Kind.ROWS) if rowwise else place
+        place, device = self._table.place_of_state(rowwise), self._table.local.device
         is_dense = isinstance(present, ShardedTensor) and not present._local.is_sparse
         if is_dense and (present._place, present.dtype, present.device) == (place, dtype, device):
             return present

@@ -26,8 +26,9 @@ from shardemb.tensor.place import Kind, Place
 Named = dict[str, torch.Tensor]
 Commit = Callable[[], None]  # makes a change that has been prepared, and allocates nothing
 
-# The optimizer state with one value for each row. Any other but "step" is like the rows.
-ROWWISE_STATE = "rowwise_sum"
+# The tensors of an optimizer's state beside "step", and whether each has only one value per row.
+StateNames = Mapping[str, bool]
+
 MAX_SLOTS = 2**31 - 2  # of a mapped table, on one rank
 BAND_BYTES = 16 << 20  # in float32 or wider, since quantizing converts a band to that
 
@@ -46,6 +47,13 @@ class Changes(NamedTuple):
 
     forms: dict[str, Form]
     bands: Callable[[], Iterator[Named]]
+
+
+class StoredKeys(NamedTuple):
+    """The ids of a mapped table in another program's file, which has `rows` rows for it."""
+
+    rows: int
+    bands: Iterator[tuple[torch.Tensor, torch.Tensor]]  # some ids, and each one's row
 
 
 class Listing(ABC):
@@ -81,10 +89,10 @@ class Storage(ABC):
     def allow(self, use: str) -> None:  # noqa: B027
         """Raise for a use that needs the Parameter to be the whole matrix, if it is not."""
 
-    # The state of shardemb's optimizers. `names` are those of its tensors, beside "step".
+    # The state of shardemb's optimizers.
 
     @abstractmethod
-    def fit_state(self, state: Named, names: Sequence[str]) -> None:
+    def fit_state(self, state: Named, names: StateNames) -> None:
         """Create it, or let it follow the table to another device, dtype or size."""
 
     @abstractmethod
@@ -92,7 +100,7 @@ class Storage(ABC):
         """As the optimizer's `state_dict()` has it."""
 
     @abstractmethod
-    def plan_state_load(self, given: Named, names: Sequence[str]) -> Callable[[Named], None]:
+    def plan_state_load(self, given: Named, names: StateNames) -> Callable[[Named], None]:
         """Check what `saved_state` gave, or nothing. The result loads it into a state."""
 
     # The module's own state dict, which is local.
@@ -214,6 +222,12 @@ class MappedStorage(Storage):
 
         `known` has the slots that each gradient's lookup found, or None.
         """
+
+    @abstractmethod
+    def list_to_import(
+        self, key: str, stored: StoredKeys, waiting: StoredKeys | None, numbers: Mapping[str, int]
+    ) -> Listing:
+        """As `list_to_load`. `numbers` may have "steps" and "seed". Unread entries stay 0."""
 
     @abstractmethod
     def held(self) -> tuple[int, int]:

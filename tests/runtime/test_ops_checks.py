@@ -6,6 +6,7 @@ These tests also run under ASan, where a stray access ends it. docs/kernels.md s
 import contextlib
 import random
 import runpy
+from functools import partial
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from op_cases import (
     train_keyed,
     train_offloaded,
 )
+from reference import OwnAdam
 from support import ROOT
 from torch._C import DispatchKey, DispatchKeySet
 
@@ -34,7 +36,7 @@ def train(device, sharding, static=False, **options):
     batch = Batch(["a", "b"], ids, lengths, torch.rand(7, requires_grad=True)).to(device)
     module(batch).values.sum().backward()
     module.zero_grad()
-    for kind in (optim.RowwiseAdagrad, optim.SparseAdam):
+    for kind in (optim.RowwiseAdagrad, optim.SparseAdam, partial(OwnAdam, eps=0.1)):
         optimizer = kind(module.parameters(), torch.tensor(0.1, device=device))
         module(batch).values.sum().backward()
         clip_grad_norm_(module.parameters(), 1.0)
@@ -124,7 +126,7 @@ def damage(rng, op, name, value):
     if isinstance(value, float):
         return rng.choice([0.0, -1.0, float("nan"), float("inf")])
     if isinstance(value, str):
-        return rng.choice(["", "sgd", "adagrad", "rowwise_adagrad", "adam"])
+        return rng.choice(["", "sgd", "adagrad", "rowwise_adagrad", "adam", "rowwise_adam", "ftrl"])
     if value is None or not value.numel():
         return value
     return damage_tensor(rng, name in OPAQUE and op not in PACKING, name, value.detach())

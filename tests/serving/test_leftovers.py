@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import shardemb
-from shardemb.serving.safetensors_file import replacing
+from shardemb.checkpoint.safetensors_file import replacing
 
 
 @dataclasses.dataclass(slots=True)

@@ -98,10 +98,15 @@ def parse_header(path: Location, read: Callable[[int, int], bytes], size: int) -
         if first > min(size, _LONGEST_HEADER):
             raise ValueError(f"the file has {size:,} bytes, and the header would need {first:,}")
         entries = json.loads(read(8, first))
-        metadata = dict(entries.pop("__metadata__", {}))
+        metadata = dict(entries.pop("__metadata__", None) or {})
         forms = {k: Form(_DTYPES[own["dtype"]], own["shape"]) for k, own in entries.items()}
         starts = {key: first + own["data_offsets"][0] for key, own in entries.items()}
-        expected = first + sum(form.nbytes for form in forms.values())
+        expected = first
+        for key in sorted(forms, key=lambda key: entries[key]["data_offsets"]):
+            begin, end = (first + at for at in entries[key]["data_offsets"])
+            if (begin, end - begin) != (expected, forms[key].nbytes) or min([0, *forms[key].shape]):
+                raise ValueError(f"the place of {key!r} doesn't fit its shape")
+            expected = end
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         problem = f"its header can't be read ({type(error).__name__}: {error})"
         raise ValueError(f"{path} is damaged, or is no safetensors file: {problem}") from None

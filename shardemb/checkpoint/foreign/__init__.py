@@ -1,0 +1,1 @@
+"""What other programs have written: their checkpoints, safetensors files and state dicts."""

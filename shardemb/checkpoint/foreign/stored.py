@@ -1,0 +1,142 @@
+"""A tensor as bytes in files, which is read a few megabytes at a time however large it is."""
+
+from __future__ import annotations
+
+import errno
+import io
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shardemb.checkpoint.chunks import overlap
+from shardemb.checkpoint.progress import Advance, silent
+from shardemb.checkpoint.url import Location, Url
+from shardemb.runtime import memory
+from shardemb.table.blocks import Block
+
+BAND_BYTES = 8 << 20
+
+
+class Window(io.RawIOBase):
+    """`size` bytes of a file or of an object in a store, from `start` on, as a file."""
+
+    def __init__(self, path: Location, start: int, size: int) -> None:
+        self._path, self._start, self._size, self._at = path, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (at := offset + (0, self._at, self._size)[whence]) < 0:
+            raise OSError("it names a place before its start")
+        self._at = at
+        return at
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(0, self._size - self._at)]
+        if view:
+            _fill(view, self._path, self._start + self._at)
+        self._at += len(view)
+        return len(view)
+
+
+def _fill(view: Any, path: Location, start: int) -> None:
+    if isinstance(path, Url):
+        data = path.read_bytes(start, start + len(view))
+        count = len(data)
+        view[:count] = data
+    else:
+        with path.open("rb") as file:
+            file.seek(start)
+            count = file.readinto(view)
+    if count < len(view):
+        raise OSError(errno.EIO, f"{path} has become shorter while it was read")
+
+
+class Raw(NamedTuple):
+    """Where a chunk's first value lies, and how far apart the others are, in elements."""
+
+    path: Location
+    start: int
+    strides: Sequence[int]
+    verify: Callable[[], object] | None = None  # raises ValueError if a checksum is wrong
+
+
+class Chunk(NamedTuple):
+    offsets: Sequence[int]  # in its tensor
+    sizes: Sequence[int]
+    locate: Callable[[], Raw]  # it may have to read, and raises ValueError for a damaged file
+
+    def verify(self) -> None:
+        """Raise ValueError if it is damaged, as far as its format can tell."""
+        if (check := self.locate().verify) is not None:
+            check()
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    chunks: Sequence[Chunk]
+
+    def read(self, blocks: Sequence[Block], advance: Advance = silent, share: float = 0) -> None:
+        """Fill the blocks, cast to their dtype. With a `share`, add that much of the values."""
+        for chunk in self.chunks:
+            if not any(overlap(block, *chunk[:2]) for block in blocks):
+                continue
+            raw = chunk.locate()
+            for offsets, sizes in self._bands(blocks, raw, chunk.offsets, chunk.sizes):
+                band = self._read_band(chunk, raw, offsets, sizes)
+                for block in blocks:
+                    if common := overlap(block, offsets, sizes):
+                        target, values = block.values[common[0]], band[common[1]]
+                        if share:
+                            target.add_(values.to(target.device, target.dtype), alpha=share)
+                        else:
+                            target.copy_(values)
+                        advance(target.nbytes)
+
+    def whole(self) -> torch.Tensor:
+        values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read([Block((0,) * values.dim(), values, False)])
+        return values
+
+    def _bands(
+        self, blocks: Sequence[Block], raw: Raw, offsets: Sequence[int], sizes: Sequence[int]
+    ) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
+        """The parts of a chunk that the blocks need. It is halved where that saves most bytes."""
+        if not any(overlap(block, offsets, sizes) for block in blocks):
+            return
+        if _span(sizes, raw.strides) * self.dtype.itemsize <= BAND_BYTES:
+            yield offsets, sizes
+            return
+        dim = max(range(len(sizes)), key=lambda d: (sizes[d] - 1) * raw.strides[d])
+        half = sizes[dim] // 2
+        for skipped, size in ((0, half), (half, sizes[dim] - half)):
+            own_offsets, own_sizes = list(offsets), list(sizes)
+            own_offsets[dim], own_sizes[dim] = offsets[dim] + skipped, size
+            yield from self._bands(blocks, raw, own_offsets, own_sizes)
+
+    def _read_band(
+        self, chunk: Chunk, raw: Raw, offsets: Sequence[int], sizes: Sequence[int]
+    ) -> torch.Tensor:
+        steps = zip(offsets, chunk.offsets, raw.strides, strict=True)
+        skipped = sum((own - first) * stride for own, first, stride in steps)
+        size = _span(sizes, raw.strides) * self.dtype.itemsize
+        data = memory.empty((size,), torch.uint8, torch.device("cpu"))
+        _fill(data.numpy().data, raw.path, raw.start + skipped * self.dtype.itemsize)
+        return data.view(self.dtype).as_strided(sizes, raw.strides)
+
+
+def in_one_chunk(shape: Sequence[int], dtype: torch.dtype, locate: Callable[[], Raw]) -> Stored:
+    chunks = [Chunk((0,) * len(shape), shape, locate)] if math.prod(shape) else []
+    return Stored(tuple(shape), dtype, chunks)
+
+
+def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a part's first value to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
