@@ -7,6 +7,7 @@ while plain torch has whole ones on each rank, and averages their gradients as D
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -238,6 +239,38 @@ def collection(side: Side, compiled: bool) -> Call:
 
     run = torch.compile(loss_of) if compiled else loss_of
     return side.stepping(tables, shardemb.optim.SGD, lambda turn: run(side.ids(turn)))
+
+
+@case("a step with a shared feature and jagged rows", False)
+@case("a step with a shared feature and jagged rows, from a loader", True)
+def shared_and_jagged(side: Side, prefetches: bool) -> Call:
+    rows, width, bags, length, _ = side.shape
+    offsets = torch.arange(bags + 1, device=side.device) * length
+    wide, deep = side.plain(nn.EmbeddingBag, sparse=True), side.plain(sparse=True)
+    if not side.is_ours:
+
+        def plain_loss(turn: int) -> Tensor:
+            ids = side.ids(turn)
+            seen = torch.nested.nested_tensor_from_jagged(deep(ids.view(-1)), offsets)
+            return _loss(wide(ids)) + _loss(seen.values())
+
+        return side.stepping(nn.ModuleList([wide, deep]), torch.optim.SGD, plain_loss)
+    specs = [
+        shardemb.Table(name, rows, width, features={"seen": pooling})
+        for name, pooling in (("wide", "mean"), ("deep", None))
+    ]
+    tables = shardemb.EmbeddingCollection(specs, "row", device=side.device)
+    tables.load_state_dict({"wide.weight": wide.weight, "deep.weight": deep.weight})
+    # The first call is repeated, as on the other side.
+    turns = itertools.chain([0], itertools.count())
+    batches = ({"seen": (side.ids(turn).view(-1), offsets[:-1])} for turn in turns)
+    batches = shardemb.prefetch(batches, tables) if prefetches else batches
+
+    def loss_of(_: int) -> Tensor:
+        out = tables(next(batches))
+        return _loss(out["seen@wide"]) + _loss(out.jagged("seen@deep").values())
+
+    return side.stepping(tables, shardemb.optim.SGD, loss_of)
 
 
 @case("the int8 copy, rows", "int8", nn.Embedding, tolerance=0.05, is_collective=False)

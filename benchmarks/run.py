@@ -45,6 +45,7 @@ SUITES = {
     "scale": Suite("rank 0 of up to 1,024 pretended ranks", devices=("cpu",)),
     "lookup": Suite("lookups and their backward against torch and FBGEMM"),
     "step": Suite("large steps against torch and FBGEMM"),
+    "rules": Suite("RowwiseAdam, FTRL and a RowOptimizer against other built-in rules"),
     "memory": Suite("peak resident memory", devices=("cpu",)),
     "growth": Suite("a step with ten times the rows or the ids"),
     "sweep": Suite("width, bag length, skew and number of tables, one at a time"),
@@ -58,6 +59,7 @@ SUITES = {
     "fuse": Suite("converted modules with and without fuse, against a collection", ranks=2),
     "exchange": Suite("all_to_all against padding", ranks=2),
     "saving": Suite("save, export and async_save against the disk and a copy", ranks=2),
+    "foreign": Suite("load of other programs' files against their own readers"),
     "deltas": Suite("tracking against a plain step, and a delta against a whole export"),
     "reshard": Suite("reshard against a bare all-to-all and TorchRec", ranks=2),
 }

@@ -44,21 +44,22 @@ Exclusions exclusions_in(Call& call, const MaybeTensor& excluded, const MaybeTen
 }
 
 void sum_softmax(const Tensor& matrix, int64_t first_row, int64_t rows, const Tensor& targets,
-                 const Tensor& sums) {
+                 const Tensor& sums, double cap) {
   Call call;
   const Scores scores = scores_in(matrix, call.input(matrix, "scores"), first_row, rows);
   const SoftmaxJob job{scores, targets_in(call, targets, scores),
-                       records<SoftmaxSums, double>(call.output(sums, "sums"), scores.queries)};
+                       records<SoftmaxSums, double>(call.output(sums, "sums"), scores.queries),
+                       cap};
   if (scores.queries) call.kernels().sum_softmax(call, job);
 }
 
 void softmax_gradient(const Tensor& matrix, int64_t first_row, int64_t rows, const Tensor& targets,
-                      const Tensor& terms) {
+                      const Tensor& terms, double cap) {
   Call call;
   const Scores scores = scores_in(matrix, call.output(matrix, "scores"), first_row, rows);
   const SoftmaxGradientJob job{
       scores, targets_in(call, targets, scores),
-      records<SoftmaxTerms, double>(call.input(terms, "terms"), scores.queries)};
+      records<SoftmaxTerms, double>(call.input(terms, "terms"), scores.queries), cap};
   if (scores.queries) call.kernels().softmax_gradient(call, job);
 }
 
@@ -89,10 +90,10 @@ void count_better(const Tensor& matrix, int64_t first_row, int64_t rows,
 
 [[maybe_unused]] const bool defined[] = {
     define_op("sum_softmax(Tensor scores, int first_row, int rows, Tensor targets, "
-              "Tensor(a!) sums) -> ()",
+              "Tensor(a!) sums, float cap=0) -> ()",
               TORCH_BOX(&sum_softmax)),
     define_op("softmax_gradient(Tensor(a!) scores, int first_row, int rows, Tensor targets, "
-              "Tensor terms) -> ()",
+              "Tensor terms, float cap=0) -> ()",
               TORCH_BOX(&softmax_gradient)),
     define_op("select_best(Tensor scores, int first_row, int rows, Tensor? excluded, "
               "Tensor? bounds, Tensor(a!) best) -> ()",

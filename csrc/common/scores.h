@@ -55,6 +55,7 @@ struct SoftmaxJob {
   Scores scores;
   const int64_t* targets;
   SoftmaxSums* sums;
+  double cap;  // if it is not 0, cap * tanh(score / cap) takes each score's place
 };
 
 // A score's gradient is factor * exp(score - largest) - uniform, less `target` for the target.
@@ -62,11 +63,12 @@ struct SoftmaxTerms {
   double largest, factor, uniform, target;
 };
 
-// Replaces each score with its gradient.
+// Replaces each score with its gradient. Under a cap, that is times 1 - tanh(score / cap)^2.
 struct SoftmaxGradientJob {
   Scores scores;
   const int64_t* targets;
   const SoftmaxTerms* terms;
+  double cap;
 };
 
 // For each query, the ids to pass over: rising, but with repeats and -1 allowed.

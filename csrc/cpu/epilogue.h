@@ -187,14 +187,19 @@ class RowEpilogue {
           p.write(second_, square);
           return value;
         });
-      case Epilogue::Ftrl:
+      case Epilogue::Ftrl: {
+        // A copy, which the stores can't alias, so that its options stay in registers.
+        const Rule<S> rule = rule_;
+        if (rule.lr == 0) return;
+        S *const zs = first_, *const ns = second_;
         return update([&](Place p, V value, V g) SHARDEMB_INLINE_LAMBDA {
-          V z = p.read(first_), n = p.read(second_);
-          value = rule_.ftrl(value, g, z, n);
-          p.write(first_, z);
-          p.write(second_, n);
+          V z = p.read(zs), n = p.read(ns);
+          value = rule.ftrl(value, g, z, n);
+          p.write(zs, z);
+          p.write(ns, n);
           return value;
         });
+      }
     }
   }
 

@@ -17,7 +17,8 @@ template <class S>
 using Lanes = typename Vec<S>::Native;
 
 // exp(x) for x <= 0, to about one unit in the last place. What would be subnormal is 0.
-template <class S>
+// With `LessOne` it is exp(x) - 1, and as exact near 0.
+template <class S, bool LessOne = false>
 SHARDEMB_INLINE Lanes<S> exponential(Lanes<S> x) {
   using Limits = std::numeric_limits<S>;
   typedef std::conditional_t<sizeof(S) == 4, uint32_t, uint64_t> Bits
@@ -36,15 +37,22 @@ SHARDEMB_INLINE Lanes<S> exponential(Lanes<S> x) {
   }();
   Lanes<S> sum = r * kTaylor[kDegree] + kTaylor[kDegree - 1];
 #pragma GCC unroll 16
-  for (int i = kDegree - 2; i >= 0; --i) sum = sum * r + kTaylor[i];
+  for (int i = kDegree - 2; i >= 1; --i) sum = sum * r + kTaylor[i];
   const Lanes<S> power = bit_cast<Lanes<S>>(bit_cast<Bits>(rounded) << kFractionBits);
-  return x < S(0.693) * Limits::min_exponent ? Lanes<S>{} : sum * power;
+  const Lanes<S> result = LessOne ? sum * r * power + (power - 1) : (sum * r + 1) * power;
+  return x < S(0.693) * Limits::min_exponent ? Lanes<S>{} - S{LessOne} : result;
 }
 
-// `count` values, and `filler` in the other lanes.
-template <class S, class T>
-SHARDEMB_INLINE Lanes<S> load_or(const T* from, int count, S filler) {
-  const Lanes<S> values = load<S>(from, count).lanes;
+template <class S>
+SHARDEMB_INLINE Lanes<S> hyperbolic_tangent(Lanes<S> x) {
+  const Lanes<S> less_one = exponential<S, true>((x < 0 ? x : -x) * 2);
+  const Lanes<S> negative = less_one / (less_one + 2);
+  return x < 0 ? negative : -negative;
+}
+
+// The first `count` of the values, and `filler` in the other lanes.
+template <class S>
+SHARDEMB_INLINE Lanes<S> filled(Lanes<S> values, int count, S filler) {
   if (count == Vec<S>::kLanes) return values;
   Lanes<S> numbers{};
   for (int i = 0; i < Vec<S>::kLanes; ++i) numbers[i] = i;
@@ -65,45 +73,89 @@ SHARDEMB_INLINE uint32_t lanes_above(Lanes<S> values, S limit) {
   return bits;
 }
 
-template <class T, class S = Sum<T>>
-void run_line(const SoftmaxJob& job, int32_t query) {
-  const T* const line = job.scores.line<T>(query);
-  const int32_t rows = job.scores.rows, target = job.scores.place_of(job.targets[query]);
+// Under a cap, a line is taken in pieces, whose tanh is worked out once and stays in the cache.
+constexpr int32_t kCappedAtOnce = 1024;
+
+// Calls body(first, count, tanh(score / cap) of so many scores).
+template <class T, class Body, class S = Sum<T>>
+void for_each_capped(const T* line, int32_t rows, S cap, const Body& body) {
+  alignas(64) S tangents[kCappedAtOnce];
+  const S inverse = 1 / cap;
+  for (int32_t first = 0; first < rows; first += kCappedAtOnce) {
+    const int32_t size = smaller(kCappedAtOnce, rows - first);
+    for_each_vector<S>(size, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
+      const Lanes<S> scores = load<S>(line + first + at, count).lanes;
+      store(tangents + at, Vec<S>{hyperbolic_tangent<S>(scores * inverse)});
+    });
+    body(first, size, tangents);
+  }
+}
+
+// Of `rows` scores, each times `scale` if they are `Scaled`. The target may lie outside them.
+template <bool Scaled, class T, class S>
+void add_scores(SoftmaxSums& sums, const T* line, int32_t rows, int32_t target, S scale) {
+  const auto scores_at = [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
+    return Scaled ? load<S>(line + at, count) * scale : load<S>(line + at, count);
+  };
   Lanes<S> tops = Lanes<S>{} + kLowest<S>;
   Vec<S> scores{}, exponentials{};
   for_each_vector<S>(rows, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
-    const Lanes<S> values = load_or(line + at, count, kLowest<S>);
+    const Lanes<S> values = filled(scores_at(at, count).lanes, count, kLowest<S>);
     tops = values > tops ? values : tops;
-    scores = scores + load<S>(line + at, count);
+    scores = scores + scores_at(at, count);
   });
   S largest = kLowest<S>;
   for (int i = 0; i < Vec<S>::kLanes; ++i) largest = larger(largest, tops[i]);
   const S shift = shift_for(largest);
   for_each_vector<S>(rows, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
-    exponentials.lanes += exponential<S>(load_or(line + at, count, kLowest<S>) - shift);
+    exponentials.lanes +=
+        exponential<S>(filled(scores_at(at, count).lanes, count, kLowest<S>) - shift);
   });
-  job.sums[query].add(largest, exponentials.total(), scores.total());
-  if (target >= 0 && target < rows) job.sums[query].target = convert<S>(line[target]);
+  sums.add(largest, exponentials.total(), scores.total());
+  if (target >= 0 && target < rows) sums.target = convert<S>(line[target]) * scale;
+}
+
+template <class T, class S = Sum<T>>
+void run_line(const SoftmaxJob& job, int32_t query) {
+  const T* const line = job.scores.line<T>(query);
+  const int32_t rows = job.scores.rows, target = job.scores.place_of(job.targets[query]);
+  const auto cap = static_cast<S>(job.cap);
+  if (cap == 0) return add_scores<false>(job.sums[query], line, rows, target, S{1});
+  for_each_capped(line, rows, cap, [&](int32_t first, int32_t count, const S* tangents) {
+    add_scores<true>(job.sums[query], tangents, count, target - first, cap);
+  });
+}
+
+// From `rows` scores; or if they are `Capped`, from their tanh(score / cap).
+template <bool Capped, class From, class T, class S>
+void write_gradients(const SoftmaxTerms& terms, const From* from, T* line, int32_t rows,
+                     int32_t target, S cap) {
+  const S largest = terms.largest, factor = terms.factor, uniform = terms.uniform;
+  // Subnormal gradients would slow the products that follow, by up to a hundred times.
+  const S least = std::numeric_limits<S>::min() / std::abs(factor);
+  const auto gradient = [&](Lanes<S> given, S less) SHARDEMB_INLINE_LAMBDA {
+    const Lanes<S> share = exponential<S>((Capped ? given * cap : given) - largest);
+    const Lanes<S> plain = (share < least ? Lanes<S>{} : share) * factor - less;
+    return Capped ? plain * (1 - given * given) : plain;
+  };
+  const bool has_target = target >= 0 && target < rows;
+  const S less = uniform + static_cast<S>(terms.target);
+  const S of_target = has_target ? gradient(Lanes<S>{} + convert<S>(from[target]), less)[0] : 0;
+  for_each_vector<S>(rows, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
+    store(line + at, Vec<S>{gradient(load<S>(from + at, count).lanes, uniform)}, count);
+  });
+  if (has_target) line[target] = convert<T>(of_target);
 }
 
 template <class T, class S = Sum<T>>
 void run_line(const SoftmaxGradientJob& job, int32_t query) {
   T* const line = job.scores.line<T>(query);
   const int32_t rows = job.scores.rows, target = job.scores.place_of(job.targets[query]);
-  const SoftmaxTerms terms = job.terms[query];
-  const S largest = terms.largest, factor = terms.factor, uniform = terms.uniform;
-  // Subnormal gradients would slow the products that follow, by up to a hundred times.
-  const S least = std::numeric_limits<S>::min() / std::abs(factor);
-  const auto gradient = [&](Lanes<S> scores) SHARDEMB_INLINE_LAMBDA {
-    const Lanes<S> share = exponential<S>(scores - largest);
-    return (share < least ? Lanes<S>{} : share) * factor - uniform;
-  };
-  const bool has_target = target >= 0 && target < rows;
-  const S of_target = has_target ? gradient(Lanes<S>{} + convert<S>(line[target]))[0] : 0;
-  for_each_vector<S>(rows, [&](int64_t at, int count) SHARDEMB_INLINE_LAMBDA {
-    store(line + at, Vec<S>{gradient(load<S>(line + at, count).lanes)}, count);
+  const auto cap = static_cast<S>(job.cap);
+  if (cap == 0) return write_gradients<false>(job.terms[query], line, line, rows, target, cap);
+  for_each_capped(line, rows, cap, [&](int32_t first, int32_t count, const S* tangents) {
+    write_gradients<true>(job.terms[query], tangents, line + first, count, target - first, cap);
   });
-  if (has_target) line[target] = convert<T>(of_target - static_cast<S>(terms.target));
 }
 
 // Sorts the offers, and merges them into the `k` rows of `best`, which are in order.

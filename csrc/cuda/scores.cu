@@ -93,8 +93,10 @@ template <class T, class S = Sum<T>>
 __global__ void __launch_bounds__(kThreads, 2) sum_softmax_kernel(SoftmaxJob job) {
   const int32_t query = blockIdx.x, rows = job.scores.rows;
   S largest = kLowest<S>, exponentials = 0, scores = 0;
+  const S cap = job.cap, inverse = cap != 0 ? 1 / cap : 0;
   for (int32_t start = 0; start < rows; start += Part<T>::kPassRows) {
     Part<T> part(job.scores, query, start);
+    if (cap != 0) part.each([&](S& score, int) { score = cap * std::tanh(score * inverse); });
     const S before = largest;
     part.each([&](S score, int) { largest = larger(largest, score), scores += score; });
     const S shift = shift_for(largest);
@@ -108,7 +110,8 @@ __global__ void __launch_bounds__(kThreads, 2) sum_softmax_kernel(SoftmaxJob job
   job.sums[query].add(joint, exponentials, scores);
   const int32_t target = job.scores.place_of(job.targets[query]);
   if (target >= 0 && target < rows) {
-    job.sums[query].target = convert<S>(job.scores.line<T>(query)[target]);
+    const S score = convert<S>(job.scores.line<T>(query)[target]);
+    job.sums[query].target = cap != 0 ? cap * std::tanh(score * inverse) : score;
   }
 }
 
@@ -121,10 +124,19 @@ __global__ void __launch_bounds__(kThreads, 2) softmax_gradient_kernel(SoftmaxGr
   const S largest = terms.largest, factor = terms.factor, uniform = terms.uniform;
   const S of_target = terms.target;
   const int32_t target = job.scores.place_of(job.targets[query]);
-  part.each([&](S& score, int i) {
-    score = exponential(score - largest) * factor - uniform;
-    if (part.place(i) == target) score -= of_target;
-  });
+  const auto gradient = [&](S score, int i) {
+    const S share = exponential(score - largest) * factor - uniform;
+    return part.place(i) == target ? share - of_target : share;
+  };
+  if (job.cap == 0) {
+    part.each([&](S& score, int i) { score = gradient(score, i); });
+  } else {
+    const S cap = job.cap, inverse = 1 / cap;
+    part.each([&](S& score, int i) {
+      const S t = std::tanh(score * inverse);
+      score = gradient(cap * t, i) * (1 - t * t);
+    });
+  }
   part.store(job.scores.line<T>(query));
 }
 

@@ -109,4 +109,4 @@ def test_a_public_name_documents_its_arguments_its_errors_and_an_example(name):
     own = arguments(PUBLIC[name]) - arguments(LIKE_TORCH.get(name, lambda: None))
     assert own - set(re.findall(r"\w+", text)) == set()
     assert name in NO_ERRORS_OF_THEIR_OWN or re.search(r"\b[Rr]aises?\b", text)
-    assert re.search(rf"^    .*\b{name}\(", text, re.M), "no indented example calls it"
+    assert re.search(rf"^    .*\b{name}(\(|\):)", text, re.M), "no indented example uses it"

@@ -4,7 +4,9 @@ import argparse
 import json
 import os
 import random
+import re
 import zipfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -282,3 +284,20 @@ def test_rename_serves_our_own_checkpoints_with_keys_and_state(on, by_function, 
     assert_same(new[0], {names[k[:2]] + k[2:]: v for k, v in state.items() if names[k[:2]]})
     with pytest.raises(ValueError, match="both 'b.weight' and 'c.weight' would be loaded as"):
         shardemb.load(tmp_path, new[0], rename={"a.": "user.", "b.": "c."})
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "safetensors", "pickle"])
+def test_a_large_table_is_read_in_parts(kind, tmp_path):
+    """It is cast, so it passes through buffers. Mapped pages of the file would count too."""
+    path = write(kind, {"weight": torch.ones(400_000, 64)}, tmp_path)
+    table = shardemb.Embedding(400_000, 64, dtype=torch.bfloat16)
+    shardemb.load(path, table)  # so that all is imported
+    table.weight.data.zero_()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    shardemb.load(path, table)
+    assert resident("VmHWM") - before < 40e6 and table.weight.min() == 1
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])

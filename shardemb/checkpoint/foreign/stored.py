@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import io
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from shardemb.runtime import memory
 from shardemb.table.blocks import Block
 
 BAND_BYTES = 8 << 20
+_MOST_READERS = 4
 
 
 class Window(io.RawIOBase):
@@ -85,20 +88,35 @@ class Stored(NamedTuple):
 
     def read(self, blocks: Sequence[Block], advance: Advance = silent, share: float = 0) -> None:
         """Fill the blocks, cast to their dtype. With a `share`, add that much of the values."""
-        for chunk in self.chunks:
-            if not any(overlap(block, *chunk[:2]) for block in blocks):
-                continue
+        direct: list[tuple[torch.Tensor, Location, int]] = []
+        for chunk in (c for c in self.chunks if any(overlap(block, *c[:2]) for block in blocks)):
             raw = chunk.locate()
             for offsets, sizes in self._bands(blocks, raw, chunk.offsets, chunk.sizes):
-                band = self._read_band(chunk, raw, offsets, sizes)
+                steps = zip(offsets, chunk.offsets, raw.strides, strict=True)
+                start = raw.start + self.dtype.itemsize * sum((a - b) * n for a, b, n in steps)
+                band = None
                 for block in blocks:
-                    if common := overlap(block, offsets, sizes):
-                        target, values = block.values[common[0]], band[common[1]]
-                        if share:
-                            target.add_(values.to(target.device, target.dtype), alpha=share)
-                        else:
-                            target.copy_(values)
-                        advance(target.nbytes)
+                    if not (common := overlap(block, offsets, sizes)):
+                        continue
+                    target = block.values[common[0]]
+                    if not share and self._lies_as(target, sizes, raw.strides):
+                        direct.append((target, raw.path, start))
+                        continue
+                    band = self._read_band(raw, start, sizes) if band is None else band
+                    if share:
+                        target.add_(band[common[1]].to(target.device, target.dtype), alpha=share)
+                    else:
+                        target.copy_(band[common[1]])
+                    advance(target.nbytes)
+        _read_in_place(direct, advance)
+
+    def _lies_as(self, target: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> bool:
+        """Whether a band's bytes are the target's, so that they can be read straight into it."""
+        is_plain = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
+        form = target.dtype, target.shape, target.stride()
+        return (
+            is_plain and form == (self.dtype, tuple(sizes), tuple(strides)) and target.numel() > 1
+        )
 
     def whole(self) -> torch.Tensor:
         values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -121,15 +139,25 @@ class Stored(NamedTuple):
             own_offsets[dim], own_sizes[dim] = offsets[dim] + skipped, size
             yield from self._bands(blocks, raw, own_offsets, own_sizes)
 
-    def _read_band(
-        self, chunk: Chunk, raw: Raw, offsets: Sequence[int], sizes: Sequence[int]
-    ) -> torch.Tensor:
-        steps = zip(offsets, chunk.offsets, raw.strides, strict=True)
-        skipped = sum((own - first) * stride for own, first, stride in steps)
+    def _read_band(self, raw: Raw, start: int, sizes: Sequence[int]) -> torch.Tensor:
         size = _span(sizes, raw.strides) * self.dtype.itemsize
         data = memory.empty((size,), torch.uint8, torch.device("cpu"))
-        _fill(data.numpy().data, raw.path, raw.start + skipped * self.dtype.itemsize)
+        _fill(data.numpy().data, raw.path, start)
         return data.view(self.dtype).as_strided(sizes, raw.strides)
+
+
+def _read_in_place(bands: list[tuple[torch.Tensor, Location, int]], advance: Advance) -> None:
+    """On several threads, since one alone copies from the page cache at half the speed."""
+
+    def read(band: tuple[torch.Tensor, Location, int]) -> int:
+        target, path, start = band
+        _fill((ctypes.c_char * target.nbytes).from_address(target.data_ptr()), path, start)
+        return target.nbytes
+
+    torch.autograd.graph.increment_version([target for target, *_ in bands])
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_READERS)) as pool:
+        for size in (pool.map if len(bands) > 1 else map)(read, bands):
+            advance(size)
 
 
 def in_one_chunk(shape: Sequence[int], dtype: torch.dtype, locate: Callable[[], Raw]) -> Stored:
