@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -25,6 +27,7 @@ def run(bench: Bench) -> None:
     names = f"cross_entropy with backward{where}", f"topk{where}"
     if any(map(bench.wants, names)):
         time_both(bench, names, rows, QUERIES // ranks)
+    time_options(bench, rows // 5, QUERIES // ranks, where)
     for many in (rows, 10 * rows) if bench.on_cpu and ranks == 1 else ():
         for size in (1, 2):
             name = f"peak memory of retrieval, {many:,} rows" + " on 2 ranks" * (size > 1)
@@ -76,6 +79,23 @@ def time_both(bench: Bench, names: tuple[str, str], rows: int, count: int) -> No
             ours, theirs = contenders[OURS](0), contenders["torch"](0)
             torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
             bench.compare(name, contenders, target=target if bench.on_cpu else None)
+
+
+def time_options(bench: Bench, rows: int, count: int, where: str) -> None:
+    """Against the same call without them."""
+    for dim, option in itertools.product((DIM, 512), ({"softcap": 30.0}, {"normalize": True})):
+        if not bench.wants(name := f"cross_entropy with {next(iter(option))}, width {dim}{where}"):
+            continue
+        table = shardemb.Embedding(rows * DIM // dim, dim, sharding="row", device=bench.device)
+        query = torch.randn(count, dim, device=bench.device).div_(dim**0.5).requires_grad_()
+        target = torch.randint(table.num_embeddings, (count,), device=bench.device)
+
+        def call(_: int, given=(table, query, target), **options) -> None:
+            given[0].cross_entropy(*given[1:], **options).backward()
+            given[0].zero_grad()
+
+        calls = {OURS: functools.partial(call, **option), "plain": call}
+        bench.compare(name, calls, figure=Figure("ours ÷ without it"), target=1.25)
 
 
 def measure(rank: int, ranks: int, rows: int, folder: str) -> None:

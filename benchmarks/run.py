@@ -61,6 +61,7 @@ SUITES = {
     "saving": Suite("save, export and async_save against the disk and a copy", ranks=2),
     "foreign": Suite("load of other programs' files against their own readers"),
     "deltas": Suite("tracking against a plain step, and a delta against a whole export"),
+    "language": Suite("a language model's loading and steps against transformers", 2, devices=()),
     "reshard": Suite("reshard against a bare all-to-all and TorchRec", ranks=2),
 }
 

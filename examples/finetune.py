@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained language model, with its tied vocabulary sharded.
+"""Fine-tune a pretrained language model, with its tied vocabulary sharded and no logits.
 
 torchrun --standalone --nproc-per-node 2 examples/finetune.py TEXT_FILE --compare
 """
@@ -17,7 +17,7 @@ from transformers import (
     default_data_collator,
 )
 
-from shardemb.integrations.transformers import ShardedTrainer
+from shardemb.integrations.transformers import ShardedTrainer, from_pretrained
 
 LENGTH = 32
 
@@ -41,8 +41,9 @@ def main(args: argparse.Namespace) -> None:
         use_cpu=not torch.cuda.is_available(),
     )
 
-    def train(kind: type[Trainer], **options: object) -> tuple[Trainer, torch.Tensor]:
-        model = AutoModelForCausalLM.from_pretrained(args.model)
+    def train(
+        kind: type[Trainer], model: object, **options: object
+    ) -> tuple[Trainer, torch.Tensor]:
         trainer = kind(
             model, settings, default_data_collator, texts, processing_class=tokenizer, **options
         )
@@ -50,10 +51,13 @@ def main(args: argparse.Namespace) -> None:
         losses = [log["loss"] for log in trainer.state.log_history if "loss" in log]
         return trainer, torch.tensor(losses)
 
-    trainer, losses = train(ShardedTrainer, sharding=args.sharding)
+    # The settings have joined the ranks, so each now reads only its own part of the tables.
+    model = from_pretrained(AutoModelForCausalLM, args.model, args.sharding, device=settings.device)
+    trainer, losses = train(ShardedTrainer, model, fused_loss=True)
     trainer.save_model()
     if args.compare:
-        difference = (losses - train(Trainer)[1]).abs().max()
+        plain = AutoModelForCausalLM.from_pretrained(args.model)
+        difference = (losses - train(Trainer, plain)[1]).abs().max()
         trainer.accelerator.print(f"Largest loss difference: {difference:.1e}")
     trainer.accelerator.end_training()
 

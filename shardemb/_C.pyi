@@ -75,7 +75,9 @@ class TableGrid:
     ) -> None: ...
 
 class FeatureOptions:
-    def __init__(self, table: int, pooled: bool, mean: bool, padding: int, output: int) -> None: ...
+    def __init__(
+        self, table: int, pooled: bool, mean: bool, padding: int, output: int, dtype: DType
+    ) -> None: ...
 
 class Grids:
     summed_values: int

@@ -59,8 +59,9 @@ void define_descriptions(py::module_& module) {
            py::arg("path"), py::arg("keyed") = false, py::arg("slots") = 0,
            py::arg("padding_key") = py::none());
   py::class_<FeatureOptions>(module, "FeatureOptions", local)
-      .def(py::init<int32_t, bool, bool, int64_t, int32_t>(), py::arg("table"), py::arg("pooled"),
-           py::arg("mean"), py::arg("padding"), py::arg("output"));
+      .def(py::init<int32_t, bool, bool, int64_t, int32_t, DType>(), py::arg("table"),
+           py::arg("pooled"), py::arg("mean"), py::arg("padding"), py::arg("output"),
+           py::arg("dtype"));
   py::class_<Grids>(module, "Grids", local)
       .def(py::init([](std::vector<TableGrid> tables, int32_t rank, int32_t ranks) {
         std::vector<char> shards = build_shards(tables, rank, ranks);

@@ -240,7 +240,8 @@ void serve(Context& context, const Requests& batch, const Incoming& incoming,
           const Strip& strip = route.strip(static_cast<int32_t>(index));
           const Feature& feature = route.feature(strip.feature);
           if (strip.shard < 0 && feature.path == Path::Routed) return;
-          job = zeros_job(owner.batch, call.outputs, strip, feature.type);
+          job = zeros_job(owner.batch, call.outputs, strip,
+                          route.tables.in(route.blob)[feature.table].type);
           if (request.bags.size == job.bags.size) out = job.out;
         } else if (request && request.answered) {
           const Bytes message = call.rows.outgoing(request.at.rows, request.size.rows, request.own);

@@ -200,7 +200,7 @@ void pack_gradients(Context& context, const Requests& batch, int32_t segments, b
         }
       });
   const int64_t bytes = call.gradients.sent.size + call.gradients.received.size;
-  device.run(write_bits, list, Lookups{{jobs, segments, bytes}, batch.route.types});
+  device.run(write_bits, list, Lookups{{jobs, segments, bytes}, batch.route.output_types});
   if (deduped && batch.shape.most_singles && segments) pack_sums(device, batch, segments, call);
 }
 

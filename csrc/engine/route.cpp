@@ -51,11 +51,12 @@ class RouteBuilder {
     feature.strips = static_cast<int32_t>(grid.columns.size());
     feature.first_cell = head_.cells;
     feature.path = grid.path;
-    feature.type = grid.type;
+    feature.type = options.type;
+    head_.output_types.add(feature.type);
     // Partial sums travel unrounded.
-    const bool partial = options.pooled && blocks > 1 && grid.type != DType::F64;
-    feature.wire_type = wire_type_.value_or(partial ? DType::F32 : grid.type);
     feature.sum_type = wire_type_.value_or(grid.type == DType::F64 ? DType::F64 : DType::F32);
+    const bool partial = options.pooled && blocks > 1;
+    feature.wire_type = partial ? feature.sum_type : wire_type_.value_or(feature.type);
     head_.wire_types.add(feature.wire_type);
     for (const int64_t width : grid.columns) {
       strips_.push_back({number, feature.width, static_cast<int32_t>(width), -1});

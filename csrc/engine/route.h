@@ -18,6 +18,7 @@ struct FeatureOptions {
   bool pooled, mean;
   int64_t padding;
   int32_t output;  // features that share an output lie side by side in it, in their order
+  DType type;      // of that output, and so of its gradient
 };
 
 struct Feature {
@@ -26,8 +27,8 @@ struct Feature {
   int32_t first_cell;  // cells are numbered by feature, and then row-major
   int32_t output, output_column, output_width;
   Path path;
-  DType type, wire_type;
-  DType sum_type;  // in which the summed gradients of its distinct ids travel
+  DType type, wire_type;  // the first is that of its output, which may not be its table's
+  DType sum_type;         // in which the summed gradients of its distinct ids travel
 };
 
 struct Strip {
@@ -61,7 +62,7 @@ struct Route {
   int32_t shard_count, table_count;
   int32_t widest_deduped;  // of the features in a DedupSet
   int64_t dedup_keys;
-  TypeSet types, wire_types, sum_types;
+  TypeSet types, output_types, wire_types, sum_types;
   bool sends_counts;  // some segment of distinct ids may be `counted`
   bool dedups_replicas;
   bool wide_ids, wide_weights;

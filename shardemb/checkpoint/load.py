@@ -98,7 +98,10 @@ def read_extra(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _no_checkpoint(path: Location) -> FileNotFoundError:
-    return FileNotFoundError(f"there is no checkpoint at {path}: it has no {folder.INDEX}")
+    return FileNotFoundError(
+        f"there is no checkpoint at {path}: it has no {folder.INDEX}, and no safetensors file. Of "
+        "a state dict from torch.save, name the file itself."
+    )
 
 
 def _find(request: Request) -> bytes | str | None:

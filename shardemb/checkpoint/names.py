@@ -61,8 +61,10 @@ def named_tables(model: nn.Module) -> dict[str, ShardedTable]:
 
 
 def table_keys(model: nn.Module) -> list[str]:
-    """The keys of the sharded modules' own tables, without those of other modules' ties."""
-    return [key for key, _ in _held_tables(model)]
+    """The keys of the tables that are looked up, without those of output layers."""
+    found = module_prefixes(model).values()
+    heads = {prefix + "weight" for module, prefix in found if isinstance(module, nn.Linear)}
+    return [key for key, _ in _held_tables(model) if key not in heads]
 
 
 def distinct_tables(model: nn.Module) -> dict[ShardedTable, Table]:

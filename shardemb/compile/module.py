@@ -76,6 +76,7 @@ class TracedModule(Bridge):
             for names, attribute in self._selected.items():
                 setattr(self, attribute, _Unchecked(features, names))
             self._tables = [Form(t.local.dtype, (t.rows, t.dim)) for t in module._engine.tables]
+            self._output_dtypes = [table.output_dtype for table in module._engine.tables]
             for reach, attribute in self._anchored.items():
                 setattr(self, attribute, module._engine.anchor(reach))
             self._is_prepared = True
@@ -184,7 +185,7 @@ class TracedModule(Bridge):
 
         self._prepare()
         anchor, table = self._anchor(number), self._tables[number]
-        autocast = autocast_dtype(anchor.device, table.dtype)
+        autocast = self._output_dtypes[number] or autocast_dtype(anchor.device, table.dtype)
         outputs, inputs = TABLE_CALLS[method].signature(table, autocast, **arguments)
         tensors = {name: v for name, v in arguments.items() if isinstance(v, torch.Tensor)}
         numbers = {name: v for name, v in arguments.items() if type(v) is int}

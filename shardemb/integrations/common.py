@@ -18,6 +18,22 @@ from shardemb.runtime import private
 from shardemb.runtime.group import Group
 from shardemb.tensor.sharded import Sharded, whole_behind
 
+TRANSFORMERS = "transformers==5.27.1"
+
+
+def with_head_by_row(model: nn.Module, sharding: Sharding, ignore: Any = ()) -> Sharding:
+    """For "auto". All rows of an output layer are scored, which suits a cut by row."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    if not isinstance(sharding, str) or sharding != "auto" or head is None:
+        return sharding
+    weight = getattr(head, "weight", None)
+    tied = [
+        path
+        for path, module in find(model, ignore).items()
+        if module.weight is weight and module not in left_alone
+    ]
+    return {tied[0]: "row"} if tied else sharding
+
 
 def convert(
     model: nn.Module, sharding: Sharding, fuse: bool, device: torch.device | None

@@ -100,7 +100,7 @@ class KeyedShard(ShardedTable):
         if self.padding_key is not None and (contents.stored["keys"] == self.padding_key).any():
             raise ValueError(
                 f"the state of table {self.name!r} has the key {self.padding_key}, which is its "
-                "padding_key: evict that before saving"
+                "padding_key: evict that before saving, or choose another"
             )
         maps = _maps_of(contents, self.local, self.offload, copy)
 

@@ -49,7 +49,7 @@ def look_up(
         parameter = table.parameter
         trained = parameter.requires_grad and torch.is_grad_enabled()
         lookup, place, promise, shape = _start(fusion, table, spec, sources, trained)
-        like = promise, shape, parameter.dtype, parameter.device
+        like = promise, shape, table.output_dtype or parameter.dtype, parameter.device
         return _defer(fusion.anchor(None), lookup, place, like) if trained else deferred(*like)
 
 
@@ -67,7 +67,7 @@ class CompiledCall(Call):
         started = _start(fusion, table, spec, sources, self._is_trained)
         self._lookup, self._place, promise, shape = started
         self._promise: Promise | None = promise
-        self._outputs = [table.local.new_empty(()).expand(shape)]
+        self._outputs = [table.local.new_empty((), dtype=table.rows_dtype()).expand(shape)]
 
     def is_differentiable(self) -> bool:
         return self._is_trained

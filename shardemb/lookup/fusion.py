@@ -251,7 +251,7 @@ def _as_features(calls: Sequence[Waiting]) -> Iterator[Feature]:
     for table, spec, *_ in calls:
         seen[spec.name] += 1
         name = spec.name if seen[spec.name] == 1 else f"{spec.name} (call {seen[spec.name]})"
-        yield Feature(name, table.number, dataclasses.replace(spec, dtype=table.local.dtype))
+        yield Feature(name, table.number, dataclasses.replace(spec, dtype=table.rows_dtype()))
 
 
 def _joined(_: object, calls: Sequence[Waiting]) -> Sources:

@@ -41,6 +41,10 @@ class Prefetched:
             found = ragged_in(parse(request.route, batch), request.outputs.unpooled)
             self.ragged = {name: own.copied() for name, own in found.items()}
 
+    def to(self, *_: Any, **__: Any) -> Prefetched:
+        """It is on the tables' device already, so a loop that moves its batches can stay."""
+        return self
+
 
 class SentAhead:
     def __init__(

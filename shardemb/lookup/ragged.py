@@ -47,6 +47,8 @@ def ragged_in(sources: Sources, features: dict[str, int]) -> dict[str, Ragged]:
             bags, place = sources.key_bags, sources.places[number]
             count = bags[place] if bags else bounds.shape[0] // sources.keys
             bounds = bounds.narrow(0, sum(bags[:place]) if bags else place * count, count)
+        if sources.nested and name in sources.nested:
+            form, bounds = BOTH, sources.nested[name]
         if form != FIXED:
             found[name] = Ragged(form, bounds, _version(bounds))
     return found

@@ -178,6 +178,7 @@ class Route(Selection):
                 spec.pooling == "mean",
                 -1 if spec.padding_idx is None else spec.padding_idx,
                 self.outputs.places[name][0],
+                native_dtype(spec.dtype),
             )
             for name, table, spec, _ in features
         ]

@@ -24,7 +24,7 @@ class Feature(NamedTuple):
 
     name: str
     table: int  # among the engine's
-    spec: Table
+    spec: Table  # with the dtype of its rows, which may not be the table's
     shared: str | None = None  # the batch's key, where other tables have it too
 
     @property
@@ -68,6 +68,8 @@ class Sources(NamedTuple):
     key_bags: Sequence[int] = ()  # if the keys may differ in their number of bags
     # For each feature, which of its bags each sample takes. The caller applies them to the result.
     inverse: dict[str, torch.Tensor] | None = None
+    # By feature: the offsets of nested ids that have further dimensions, and so are given as FIXED.
+    nested: dict[str, torch.Tensor] | None = None
 
     def each(self, count: int | None = None) -> list[Source]:
         """The first so many, by default all."""

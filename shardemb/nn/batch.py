@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -64,8 +64,11 @@ def sources_of(selection: Selection, batch: Any) -> Sources:
     if isinstance(batch, Batch):
         return _shared(selection, keys_of(batch), batch.ids, batch.lengths, batch.weights)
     if isinstance(batch, (dict, Mapping)):
-        sources = Sources([], [])
+        sources, nested = Sources([], []), {}
         for name, entry in zip(selection.names, selection.entries(batch), strict=True):
+            if is_jagged(entry) and entry.dim() > 2 and name in selection.outputs.unpooled:
+                entry = entry.contiguous()
+                entry, nested[name] = entry.values(), entry.offsets()
             if not isinstance(entry, (tuple, list)):
                 add_source(sources, name, entry)
             elif len(entry) in (2, 3):
@@ -73,7 +76,7 @@ def sources_of(selection: Selection, batch: Any) -> Sources:
             else:
                 forms = "ids, (ids, offsets) or (ids, offsets, weights)"
                 raise TypeError(f"feature {name!r} must be {forms}, not {len(entry)} values")
-        return sources
+        return Sources(sources.tensors, sources.forms, nested=nested) if nested else sources
     keys = keys_of(batch)
     sources = _shared(selection, keys, batch.values(), batch.lengths(), batch.weights_or_none())
     if not (hasattr(batch, "variable_stride_per_key") and batch.variable_stride_per_key()):
@@ -92,7 +95,8 @@ def keys_of(batch: Any) -> list[str]:
     if isinstance(batch, Mapping) or hasattr(batch, "weights_or_none"):  # as TorchRec's has
         return list(batch.keys())
     kinds = "a shardemb.Batch, a dict or a KeyedJaggedTensor"
-    raise TypeError(f"a batch must be {kinds}, not {type(batch).__name__}")
+    remedy = ". If it holds one, pass that part, or name it in prefetch's key="
+    raise TypeError(f"a batch must be {kinds}, not {type(batch).__name__}{remedy}")
 
 
 def add_source(
@@ -118,8 +122,13 @@ def add_source(
     sources.forms.append(form if weights is None else form + WEIGHTED)
 
 
-def is_jagged(value: Any) -> bool:
+def is_jagged(value: Any) -> TypeGuard[Any]:
     return isinstance(value, torch.Tensor) and value.layout is torch.jagged
+
+
+def nested_like(model: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`values`, which has a line for each of a contiguous jagged tensor's, with its offsets."""
+    return torch.nested.nested_tensor_from_jagged(values, model.offsets().to(values.device))  # type: ignore[attr-defined]
 
 
 def _shared(selection: Selection, keys: list[str], ids: Any, lengths: Any, weights: Any) -> Sources:

@@ -7,17 +7,22 @@ from typing import Any
 
 from torch import nn
 
-from shardemb.nn.convertible import TorchEmbedding
-from shardemb.nn.embedding import Embedding, EmbeddingBag, SingleTable
+from shardemb.nn.convertible import Convertible
+from shardemb.nn.embedding import Embedding, EmbeddingBag, Linear, SingleTable
 
-_originals: dict[type, type[TorchEmbedding]] = {}
+_OURS: dict[type[Convertible], type[SingleTable]] = {
+    nn.EmbeddingBag: EmbeddingBag,
+    nn.Embedding: Embedding,
+    nn.Linear: Linear,
+}
+_originals: dict[type, type[Convertible]] = {}
 
 
 @functools.cache
-def sharded_class(original: type[TorchEmbedding]) -> type[SingleTable]:
+def sharded_class(original: type[Convertible]) -> type[SingleTable]:
     """So a subclass's `super().forward` reaches the sharded lookup."""
-    ours = EmbeddingBag if issubclass(original, nn.EmbeddingBag) else Embedding
-    if original in (nn.Embedding, nn.EmbeddingBag):
+    ours = next(ours for plain, ours in _OURS.items() if issubclass(original, plain))
+    if original in _OURS:
         return ours
 
     def reduce(module: Any, _: int) -> tuple[Any, ...]:
@@ -29,11 +34,9 @@ def sharded_class(original: type[TorchEmbedding]) -> type[SingleTable]:
     return made
 
 
-def plain_class(module: SingleTable) -> type[TorchEmbedding]:
+def plain_class(module: SingleTable) -> type[Convertible]:
     """The one that it had before it was converted, or would have had."""
-    return _originals.get(type(module)) or (
-        nn.EmbeddingBag if isinstance(module, EmbeddingBag) else nn.Embedding
-    )
+    return _originals.get(type(module)) or next(p for p in _OURS if isinstance(module, p))
 
 
 def new_module(original: type) -> SingleTable:

@@ -47,6 +47,8 @@ class EmbeddingCollection(CollectionRetrieval):
         comm_dtype: The dtype in which rows and gradients travel; by default the table's.
         static_shapes: A promise that this rank's batches keep the sizes of its first, which spares
             an exchange and a read from the device.
+        output_dtype: Of the looked-up rows, and of the products in `scores`, `cross_entropy`,
+            `topk` and `rank`. The tables, their sums and their gradients keep their own.
 
     Raises:
         TypeError, ValueError: On every rank, if an argument is wrong or differs between ranks.
@@ -70,6 +72,7 @@ class EmbeddingCollection(CollectionRetrieval):
         grad_reduction: str = "mean",
         comm_dtype: torch.dtype | None = None,
         static_shapes: bool = False,
+        output_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
 
@@ -82,7 +85,9 @@ class EmbeddingCollection(CollectionRetrieval):
             options = {"comm_dtype": comm_dtype, "static_shapes": bool(static_shapes)}
             return Config(specs, sharding, [device] * len(specs), options)
 
-        specs, sharded = build_tables(validate, Group(group), seed, grad_reduction, device)
+        specs, sharded = build_tables(
+            validate, Group(group), seed, grad_reduction, device, output_dtype
+        )
         for spec, table in zip(specs, sharded, strict=True):
             self.add_module(self._escaped(spec.name), CollectionTable(table))
         self._adopt(specs, sharded, comm_dtype, bool(static_shapes))
@@ -197,7 +202,7 @@ class EmbeddingCollection(CollectionRetrieval):
 
         `query` is `[..., dim]`, and the result `[..., rows]`.
         """
-        return self._call("scores", self._matrix(table), query=values_behind(query))[0]
+        return self._retrieve("scores", self._matrix(table), query)[0]
 
     def num_keys(self, table: str) -> int:
         """Collective. How many keys a `KeyedTable` has stored, on all ranks together.

@@ -36,6 +36,7 @@ def build_tables(
     seed: int | None,
     grad_reduction: str,
     device: Device = None,
+    output_dtype: torch.dtype | None = None,
 ) -> tuple[Sequence[Table], list[ShardedTable]]:
     """Tables of zeros. Whatever `validate` raises on one rank, every rank raises.
 
@@ -51,13 +52,17 @@ def build_tables(
             group.use_device(place)
         if grad_reduction not in ("mean", "sum"):
             raise ValueError(f'grad_reduction must be "mean" or "sum", not {grad_reduction!r}')
+        if output_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise TypeError(
+                f"output_dtype must be bfloat16, float16 or float32, not {output_dtype}"
+            )
         grids = resolve(sharding, specs, group.size, None, bool(options.get("static_shapes")))
         specs = [with_offload(spec, sharding) for spec in specs]
         facts |= {f"table {spec.name!r}": spec for spec in specs}
         facts |= {f"the offloading of table {spec.name!r}": _home(spec) for spec in specs}
         facts |= {f"the layout of table {name!r}": grid for name, grid in grids.items()}
         facts |= {"the tables' order": list(grids), "seed": seed, "grad_reduction": grad_reduction}
-        facts |= options
+        facts |= {**options, "output_dtype": output_dtype}
         seed = _new_seed(advance=random) if seed is None else operator.index(seed)
     except Exception as caught:
         error = caught
@@ -72,6 +77,7 @@ def build_tables(
             mean = grad_reduction == "mean"
             kind = ShardedTable.class_for(spec)
             tables.append(kind(spec, grids[spec.name], group, device, common_seed, mean, origin))
+            tables[-1].output_dtype = output_dtype
 
     try:
         group.together(allocate)

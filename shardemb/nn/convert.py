@@ -16,7 +16,14 @@ from shardemb.layout.table import CacheSize, OffloadTo, Table
 from shardemb.lookup.fused_call import fusions_for
 from shardemb.nn.classes import sharded_class
 from shardemb.nn.construct import Config, Device, build_tables
-from shardemb.nn.convertible import TorchEmbedding, check_convertible, find, left_alone
+from shardemb.nn.convertible import (
+    Convertible,
+    awaiting_values,
+    check_convertible,
+    find,
+    left_alone,
+    named_linears,
+)
 from shardemb.nn.embedding import SingleTable
 from shardemb.nn.module import ShardedModule
 from shardemb.nn.one_table import describe
@@ -40,13 +47,14 @@ def parallelize(
     ignore: Iterable[str] | str = (),
     offload: OffloadTo | Mapping[str, OffloadTo] = None,
     cache: CacheSize | Mapping[str, CacheSize] = None,
+    output_dtype: torch.dtype | None = None,
 ) -> Model:
     """Collective. Shard every `nn.Embedding` and `nn.EmbeddingBag` in place, with rank 0's weights.
 
     Args:
         model: any module. A weight on the meta device is initialised shard by shard.
         sharding: "auto", "row", "column", "table", "replicate", a `Grid`, a `Plan`, or a dict of
-            the first six by module name.
+            the first six by module name. An `nn.Linear` that it names in full becomes a table too.
         fuse: let the modules' lookups wait, and travel together when a result is first needed.
         static_shapes: a promise that this rank's lookups keep the sizes of their first call.
         group: the ranks that share the tables, by default all.
@@ -54,6 +62,7 @@ def parallelize(
         grad_reduction: "mean" averages a table's gradient over the ranks, as DDP does; or "sum".
         ignore: names or globs of embedding modules to leave as they are.
         offload, cache: as for `Table`, or dicts of those by module name or glob.
+        output_dtype: of looked-up rows, and of products with the tables, which keep their own.
 
     Returns:
         `model`. Its modules and their Parameters are the same objects as before.
@@ -66,7 +75,7 @@ def parallelize(
         >>> model = nn.Sequential(nn.Embedding(1000, 32), nn.Linear(32, 1))
         >>> shardemb.parallelize(model, {"0": "column"})
     """
-    originals: dict[str, TorchEmbedding] = {}
+    originals: dict[str, Convertible] = {}
     # A weight's table takes its name from the first module that holds it.
     holders: dict[int, str] = {}
     specs: dict[str, Table] = {}
@@ -77,12 +86,17 @@ def parallelize(
         for parameter in model.parameters() if device is None else ():
             ranks.use_device(parameter.device)
         originals.update(find(model, ignore))
+        embedded = {id(module.weight): path for path, module in reversed(originals.items())}
+        linears = named_linears(model, sharding)
+        ties = {p: embedded[id(m.weight)] for p, m in linears.items() if id(m.weight) in embedded}
+        originals.update({path: module for path, module in linears.items() if path not in ties})
         check_convertible(model, originals)
         if not originals and sharding != "auto" and table_parameters(model):
             raise ValueError("the model's tables are sharded already: use shardemb.reshard")
         for path, module in originals.items():
             specs[path] = describe_module(holders.setdefault(id(module.weight), path), module)
         names = {path: spec.name for path, spec in specs.items()}
+        names |= {path: names[other] for path, other in ties.items()}
         for option, given in (("offload", offload), ("cache", cache)):
             chosen = by_name(
                 with_aliases(given, names, option), [*dict.fromkeys(names.values())], option
@@ -100,7 +114,10 @@ def parallelize(
             for name, weight in firsts.items()
         }
         facts |= {f"the class of {p!r}": type(m).__name__ for p, m in originals.items()}
-        facts |= {f"the scaling of {p!r}": m.scale_grad_by_freq for p, m in originals.items()}
+        facts |= {
+            f"the scaling of {p!r}": getattr(m, "scale_grad_by_freq", False)
+            for p, m in originals.items()
+        }
         facts |= {"fuse": bool(fuse), "static_shapes": bool(static_shapes)}
         return Config(
             [specs[path] for path in holders.values()],
@@ -110,11 +127,12 @@ def parallelize(
             any(weight.is_meta for weight in firsts.values()),
         )
 
-    _, built = build_tables(validate, ranks, None, grad_reduction, device)
+    _, built = build_tables(validate, ranks, None, grad_reduction, device, output_dtype)
     tables = dict(zip(holders, built, strict=True))
     were_on_meta = {module: None for module in originals.values() if module.weight.is_meta}
     for path, table in zip(holders.values(), built, strict=True):
-        _fill(table, originals[path].weight, specs[path].padding_idx)
+        if originals[path] not in awaiting_values:
+            _fill(table, originals[path].weight, specs[path].padding_idx)
     for path, table in zip(holders.values(), built, strict=True):
         gradient, table.parameter.grad = table.parameter.grad, None
         table.take_over(originals[path].weight)
@@ -194,8 +212,10 @@ def with_aliases(given: Any, names: Mapping[str, str], option: str = "sharding")
     return renamed
 
 
-def describe_module(name: str, module: TorchEmbedding) -> Table:
+def describe_module(name: str, module: Convertible) -> Table:
     rows, dim = module.weight.shape
+    if isinstance(module, nn.Linear):
+        return Table(name or "linear", rows, dim, pooling=None, dtype=module.weight.dtype)
     mode = module.mode if isinstance(module, nn.EmbeddingBag) else None
     options = module.max_norm, module.norm_type, module.scale_grad_by_freq, module.sparse
     dtype = module.weight.dtype

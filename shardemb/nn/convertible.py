@@ -11,12 +11,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardemb.layout.plan import Plan
 from shardemb.nn.embedding import SingleTable
 from shardemb.nn.module import ShardedModule
 from shardemb.runtime import guards, private
 from shardemb.tensor.sharded import ShardedTensor
 
 TorchEmbedding = nn.Embedding | nn.EmbeddingBag
+Convertible = TorchEmbedding | nn.Linear
 
 # What a sharded module adds to the attributes of the one that it replaces.
 OWN_NAMES = {
@@ -27,6 +29,8 @@ OWN_NAMES = {
 
 # The modules that `parallelize` was told to ignore, so that no trainer converts them later.
 left_alone: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# Modules whose tables a loader will fill, so that `parallelize` neither draws nor sends values.
+awaiting_values: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def find(model: nn.Module, ignore: Iterable[str] | str) -> dict[str, TorchEmbedding]:
@@ -43,10 +47,20 @@ def find(model: nn.Module, ignore: Iterable[str] | str) -> dict[str, TorchEmbedd
     return {path: module for path, module in found.items() if module not in ignored}
 
 
-def check_convertible(model: nn.Module, originals: Mapping[str, TorchEmbedding]) -> None:
+def named_linears(model: nn.Module, sharding: object) -> dict[str, nn.Linear]:
+    """Those that a dict of layouts names in full. They may share the weight of an embedding."""
+    if not isinstance(sharding, Mapping) or isinstance(sharding, Plan):
+        return {}
+    modules = model.named_modules(remove_duplicate=False)
+    named = ((path, m) for path, m in modules if path in sharding and isinstance(m, nn.Linear))
+    return {path: module for path, module in named if not isinstance(module, ShardedModule)}
+
+
+def check_convertible(model: nn.Module, originals: Mapping[str, Convertible]) -> None:
     for path, module in originals.items():
         if problem := _problem_of(module):
-            raise problem[0](f"can't shard {path!r}: {problem[1]} ignore=[{path!r}] leaves it be.")
+            remedy = "" if isinstance(module, nn.Linear) else f" ignore=[{path!r}] leaves it be."
+            raise problem[0](f"can't shard {path!r}: {problem[1]}{remedy}")
     paths = {id(module): path for path, module in originals.items()}
     for other in model.modules():
         wrapper = isinstance(other, (nn.DataParallel, DistributedDataParallel))
@@ -58,7 +72,7 @@ def check_convertible(model: nn.Module, originals: Mapping[str, TorchEmbedding])
         _check_swappable(path, module.weight)
 
 
-def _problem_of(module: TorchEmbedding) -> tuple[type[Exception], str] | None:
+def _problem_of(module: Convertible) -> tuple[type[Exception], str] | None:
     weight = private.parameters_by_name(module).get("weight")
     if isinstance(weight, ShardedTensor):
         return ValueError, (
@@ -95,7 +109,7 @@ def _check_swappable(path: str, weight: torch.Tensor) -> None:
     torch.utils.swap_tensors(weight, other)
 
 
-def _check_ties(model: nn.Module, originals: Mapping[str, TorchEmbedding]) -> None:
+def _check_ties(model: nn.Module, originals: Mapping[str, Convertible]) -> None:
     """Only modules that hold the very same Parameter can go on sharing their values."""
     converted = set(originals.values())
     by_memory: dict[int, list[tuple[str, torch.Tensor, nn.Module]]] = {}

@@ -63,6 +63,7 @@ class SingleTable(OneTable, TableRetrieval):
         grad_reduction: str,
         offload: OffloadTo,
         cache: CacheSize,
+        output_dtype: torch.dtype | None,
     ) -> None:
         def validate() -> Config:
             table = dataclasses.replace(spec(), offload=offload, cache=cache)
@@ -74,7 +75,9 @@ class SingleTable(OneTable, TableRetrieval):
             options = {"a given weight": weight is not None, "scale_grad_by_freq": scaled}
             return Config([table], sharding, [place], options, weight is None or weight.is_meta)
 
-        (table_spec,), (table,) = build_tables(validate, Group(group), seed, grad_reduction, device)
+        (table_spec,), (table,) = build_tables(
+            validate, Group(group), seed, grad_reduction, device, output_dtype
+        )
         self._hold(table_spec, table)
         if weight is None or weight.is_meta:
             self.reset_parameters()
@@ -124,7 +127,7 @@ class SingleTable(OneTable, TableRetrieval):
         Example:
             loss = F.cross_entropy(table.scores(hidden), targets)
         """
-        return self._call("scores", self._table.number, query=values_behind(query))[0]
+        return self._retrieve("scores", self._table.number, query)[0]
 
     def extra_repr(self) -> str:
         defaults = {"padding_idx": None, "max_norm": None, "norm_type": 2, "sparse": False}
@@ -133,6 +136,8 @@ class SingleTable(OneTable, TableRetrieval):
         options.append(f"sharding={str(self._table.place)!r}")
         if offload := self._table.offload:
             options.append(f"offload={offload.folder or 'cpu'!r}")
+        if self._table.output_dtype:
+            options.append(f"output_dtype={self._table.output_dtype}")
         return ", ".join([sizes, *options])
 
 
@@ -145,6 +150,7 @@ class Embedding(SingleTable, nn.Embedding):  # type: ignore[override]
         seed: Of the initial values; by default drawn from rank 0's generator.
         grad_reduction: Whether the ranks' gradients are averaged ("mean") or added up ("sum").
         offload, cache: As for `Table`: keep the rows in host memory ("cpu"), or in a folder.
+        output_dtype: Of the looked-up rows, and of products with the table, which keeps its own.
 
     The other arguments are torch's. `scale_grad_by_freq` counts in a rank's own batch. Each rank
     brings its own ids, of any shape, and gets `ids.shape + (dim,)`. A bad id raises IndexError on
@@ -174,6 +180,7 @@ class Embedding(SingleTable, nn.Embedding):  # type: ignore[override]
         grad_reduction: str = "mean",
         offload: OffloadTo = None,
         cache: CacheSize = None,
+        output_dtype: torch.dtype | None = None,
     ) -> None:
         nn.Module.__init__(self)
         self.scale_grad_by_freq = scale_grad_by_freq
@@ -181,7 +188,7 @@ class Embedding(SingleTable, nn.Embedding):  # type: ignore[override]
         options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         self._build(
             lambda: describe("embedding", num_embeddings, embedding_dim, dtype, None, *options),
-            *(_weight, device, sharding, group, seed, grad_reduction, offload, cache),
+            *(_weight, device, sharding, group, seed, grad_reduction, offload, cache, output_dtype),
         )
         self.requires_grad_(not _freeze)
 
@@ -206,6 +213,7 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):  # type: ignore[override]
         seed: Of the initial values; by default drawn from rank 0's generator.
         grad_reduction: Whether the ranks' gradients are averaged ("mean") or added up ("sum").
         offload, cache: As for `Table`: keep the rows in host memory ("cpu"), or in a folder.
+        output_dtype: Of the looked-up rows, and of products with the table, which keeps its own.
 
     The other arguments are torch's. `scale_grad_by_freq` counts in a rank's own batch. Each rank
     brings its own ids, as torch takes them, and gets `[bags, dim]`. A bad id raises IndexError on
@@ -238,6 +246,7 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):  # type: ignore[override]
         grad_reduction: str = "mean",
         offload: OffloadTo = None,
         cache: CacheSize = None,
+        output_dtype: torch.dtype | None = None,
     ) -> None:
         nn.Module.__init__(self)
         self.scale_grad_by_freq = scale_grad_by_freq
@@ -246,7 +255,7 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):  # type: ignore[override]
         options = str(mode), padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         self._build(
             lambda: describe("embedding", num_embeddings, embedding_dim, dtype, *options),
-            *(_weight, device, sharding, group, seed, grad_reduction, offload, cache),
+            *(_weight, device, sharding, group, seed, grad_reduction, offload, cache, output_dtype),
         )
 
     @classmethod
@@ -285,3 +294,12 @@ class EmbeddingBag(SingleTable, nn.EmbeddingBag):  # type: ignore[override]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+class Linear(SingleTable, nn.Linear):  # type: ignore[override]
+    """An output layer that `parallelize` has converted. Its table has a row for each output."""
+
+    reset_parameters = nn.Linear.reset_parameters
+
+    def extra_repr(self) -> str:
+        return f"{nn.Linear.extra_repr(self)}, sharding={str(self._table.place)!r}"

@@ -72,7 +72,7 @@ def _sent(loader: Any, tables: EmbeddingCollection, key: Any, features: Any) -> 
     group, items = tables._engine.group, _taken_apart(loader, key)
     while True:
         try:
-            item, batch = next(items)
+            item, name, batch = next(items)
         except StopIteration:
             group.enter(_ENDED)
             return
@@ -84,16 +84,17 @@ def _sent(loader: Any, tables: EmbeddingCollection, key: Any, features: Any) -> 
             group.enter("the next item of prefetch's loader")
         sent = tables.prefetch(batch, features)
         device = tables._engine.shards().device
-        yield sent if key is None else _on_device(device, item, {key: sent})
+        yield sent if key is None else _on_device(device, item, {name: sent})
 
 
-def _taken_apart(loader: Iterable[Any], key: Any) -> Iterator[tuple[Any, Any]]:
+def _taken_apart(loader: Iterable[Any], key: Any) -> Iterator[tuple[Any, Any, Any]]:
     for item in loader:
         parts = {None: item} if key is None else _parts_of(item) or {}
-        if key not in parts:
+        name = dict(enumerate(getattr(item, "_fields", ()))).get(key, key)  # of a named tuple
+        if name not in parts:
             kind, known = type(item).__name__, list(parts)
             raise KeyError(f"the loader gives a {kind} that has the parts {known}, and no {key!r}")
-        yield item, parts[key]
+        yield item, name, parts[name]
 
 
 def _parts_of(item: Any) -> dict[Any, Any] | None:

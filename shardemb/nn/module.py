@@ -60,6 +60,7 @@ class ShardedModule(nn.Module):
     """Looks some tables up, by routes that are built again when a table changes."""
 
     _fusion: Fusion | None = None
+    _is_cast = True  # its lookups give the tables' `output_dtype`
 
     def _adopt(
         self,
@@ -213,7 +214,11 @@ class ShardedModule(nn.Module):
                 raise RuntimeError(guards.REPLACED)
 
     def _features(self) -> list[Feature]:
-        return features_in(self._current_specs(), [table.number for table in self._tables])
+        specs = [
+            dataclasses.replace(spec, dtype=table.rows_dtype()) if self._is_cast else spec
+            for spec, table in zip(self._current_specs(), self._tables, strict=True)
+        ]
+        return features_in(specs, [table.number for table in self._tables])
 
     def _current_specs(self) -> list[Table]:
         """A cast may have changed a table's dtype, and a plan may have offloaded it."""
@@ -229,8 +234,8 @@ class ShardedModule(nn.Module):
         if torch.compiler.is_compiling():
             return self._traced.call_table(name, number, arguments)
         refuse_transformed(name, arguments)
-        like = self._routes().shards.locals[number]
-        autocast = autocast_dtype(like.device, like.dtype)
+        like, table = self._routes().shards.locals[number], self._engine.tables[number]
+        autocast = table.output_dtype or autocast_dtype(like.device, like.dtype)
         return calls.run(TableCall.make(name, self._engine, number, autocast, arguments))
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:

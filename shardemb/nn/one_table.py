@@ -14,7 +14,7 @@ from shardemb.lookup.request import Request
 from shardemb.lookup.route import Selection
 from shardemb.lookup.sources import FIXED, PREFIX, STARTS, WEIGHTED, Sources
 from shardemb.nn import pooling
-from shardemb.nn.batch import add_source, is_jagged
+from shardemb.nn.batch import add_source, is_jagged, nested_like
 from shardemb.nn.holder import TableHolder
 from shardemb.nn.module import ShardedModule
 from shardemb.runtime import guards
@@ -84,8 +84,7 @@ class OneTable(ShardedModule, TableHolder):
     def _embed(self, ids: Any) -> torch.Tensor:
         if is_jagged(ids):
             ids = ids.contiguous()
-            rows = self._embed(ids.values())
-            return torch.nested.nested_tensor_from_jagged(rows, ids.offsets().to(rows.device))
+            return nested_like(ids, self._embed(ids.values()))
         rows = self._look_up(self._sources, ids)
         return pooling.scaled_by_frequency(rows, ids) if self.scale_grad_by_freq else rows
 

@@ -50,7 +50,7 @@ def pooled(rows: torch.Tensor, source: Source, mode: str, padding_idx: int | Non
         rows,
         bounds,
         mode=mode,
-        per_sample_weights=weights,
+        per_sample_weights=None if weights is None else weights.to(rows.dtype),
         include_last_offset=bounds is not None and source.form != STARTS,
         padding_idx=padding,
     )

@@ -64,7 +64,9 @@ class Lookups:
 
     def __getitem__(self, feature: str) -> torch.Tensor:
         if feature not in self._outputs.places:
-            raise KeyError(f"there is no feature {feature!r}")
+            shared = [name for name in self._outputs.places if name.startswith(f"{feature}@")]
+            remedy = f": several tables share it, so read one of {shared}" if shared else ""
+            raise KeyError(f"there is no feature {feature!r}{remedy}")
         number, place = self._outputs.places[feature]
         rows, widths = self._output(number), self._outputs.widths[number]
         if len(widths) > 1:

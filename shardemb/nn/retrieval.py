@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardemb.nn.batch import is_jagged, nested_like
 from shardemb.nn.module import ShardedModule
 from shardemb.nn.table_view import values_behind
 
@@ -15,14 +16,30 @@ Exclude = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
 
 class _Retrieval(ShardedModule):
     def _retrieve(
-        self, method: str, number: int, query: Any, bias: Any, exclude: Any = None, **rest: Any
+        self, method: str, number: int, query: Any, **rest: Any
     ) -> Sequence[torch.Tensor]:
-        has_offsets = isinstance(exclude, (tuple, list)) and len(exclude) == 2
-        exclude, offsets = exclude if has_offsets else (exclude, None)
-        query, bias = values_behind(query), values_behind(bias)
-        return self._call(
-            method, number, query=query, bias=bias, exclude=exclude, offsets=offsets, **rest
-        )
+        """The call gets plain tensors, and checks them. Nested queries give nested results."""
+        nested = query.contiguous() if is_jagged(query) else None
+        target, exclude = rest.get("target"), rest.get("exclude")
+        if nested is not None and is_jagged(target):
+            target = target.contiguous()
+            rest["target"] = target.values()
+            rest["nestings"] = torch.cat([nested.offsets(), target.offsets().to(nested.device)])
+        if is_jagged(exclude):
+            exclude = exclude.contiguous()
+            is_padded = nested is not None and exclude.dim() > 2
+            exclude = exclude.values() if is_padded else (exclude.values(), exclude.offsets())
+        if isinstance(exclude, (tuple, list)) and len(exclude) == 2:
+            rest["exclude"], rest["offsets"] = exclude
+        elif exclude is not None:
+            rest["exclude"] = exclude
+        if "bias" in rest:
+            rest["bias"] = values_behind(rest["bias"])
+        query = values_behind(query) if nested is None else nested.values()
+        results = self._call(method, number, query=query, **rest)
+        if nested is None:
+            return results
+        return [nested_like(nested, own) if own.dim() else own for own in results]
 
 
 class TableRetrieval(_Retrieval):
@@ -37,16 +54,20 @@ class TableRetrieval(_Retrieval):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: str = "mean",
+        softcap: float | None = None,
+        normalize: bool = False,
     ) -> torch.Tensor:
         """Collective and differentiable: `F.cross_entropy(F.linear(query, weight, bias), target)`.
 
         Args:
-            query: This rank's own, `[..., dim]`. It may be empty.
+            query: This rank's own, `[..., dim]`. It may be empty, or a jagged nested tensor.
             target: `[...]`, the right row for each query.
             bias: A whole `[rows]` tensor, which is added to the scores.
             ignore_index: Queries with this target count for nothing, and are not scored.
             label_smoothing: The share of each target that is spread over all rows, from 0 to 1.
             reduction: "mean" or "sum" over this rank's queries, or "none" for a loss of `[...]`.
+            softcap: c. Each score, with its bias, becomes `c * tanh(score / c)`.
+            normalize: Score against `F.normalize(weight, dim=1)`. The query is taken as it is.
 
         Raises:
             IndexError, TypeError, ValueError: On every rank, if any rank has a target outside the
@@ -56,8 +77,9 @@ class TableRetrieval(_Retrieval):
             table.cross_entropy(hidden, next_items, ignore_index=0).backward()
         """
         return self._retrieve(
-            "cross_entropy", self._tables[0].number, query, bias, target=target,
+            "cross_entropy", self._tables[0].number, query, bias=bias, target=target,
             ignore_index=ignore_index, label_smoothing=label_smoothing, reduction=reduction,
+            softcap=softcap, normalize=normalize,
         )[0]  # fmt: skip
 
     def topk(
@@ -67,6 +89,7 @@ class TableRetrieval(_Retrieval):
         *,
         bias: torch.Tensor | None = None,
         exclude: Exclude = None,
+        normalize: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Collective. The scores and ids of each query's `k` best rows, both `[..., k]`.
 
@@ -74,11 +97,12 @@ class TableRetrieval(_Retrieval):
         the rest has id -1 and score -inf. The scores have no gradient.
 
         Args:
-            query: This rank's own, `[..., dim]`. It may be empty.
+            query: This rank's own, `[..., dim]`. It may be empty, or a jagged nested tensor.
             k: At least 1.
             bias: A whole `[rows]` tensor, which is added to the scores.
             exclude: Each query's ids to pass over, in any order: `[..., L]` padded with -1, or
-                `(ids, offsets)`, with the offset at which each query's ids start.
+                `(ids, offsets)`, with the offset at which each query's ids start; or nested.
+            normalize: As for `cross_entropy`.
 
         Raises:
             IndexError, TypeError, ValueError: On every rank, if any rank excludes an id outside
@@ -87,7 +111,15 @@ class TableRetrieval(_Retrieval):
         Example:
             scores, ids = table.topk(hidden, 10, exclude=seen)
         """
-        scores, ids = self._retrieve("topk", self._tables[0].number, query, bias, exclude, k=k)
+        scores, ids = self._retrieve(
+            "topk",
+            self._tables[0].number,
+            query,
+            bias=bias,
+            exclude=exclude,
+            normalize=normalize,
+            k=k,
+        )
         return scores, ids
 
     def rank(
@@ -97,14 +129,16 @@ class TableRetrieval(_Retrieval):
         *,
         bias: torch.Tensor | None = None,
         exclude: Exclude = None,
+        normalize: bool = False,
     ) -> torch.Tensor:
         """Collective. Each target's place in the order of `topk`, from 1, as int64 `[...]`.
 
         Args:
-            query: This rank's own, `[..., dim]`. It may be empty.
+            query: This rank's own, `[..., dim]`. It may be empty, or a jagged nested tensor.
             target: `[...]`, a row for each query.
             bias: A whole `[rows]` tensor, which is added to the scores.
             exclude: As for `topk`, but a query's target is never passed over.
+            normalize: As for `cross_entropy`.
 
         Raises:
             IndexError, TypeError, ValueError: On every rank, if any rank has a target or an
@@ -114,7 +148,9 @@ class TableRetrieval(_Retrieval):
             hit_rate = (table.rank(hidden, held_out, exclude=seen) <= 10).float().mean()
         """
         number = self._tables[0].number
-        return self._retrieve("rank", number, query, bias, exclude, target=target)[0]
+        return self._retrieve(
+            "rank", number, query, bias=bias, exclude=exclude, normalize=normalize, target=target
+        )[0]
 
 
 class CollectionRetrieval(_Retrieval):
@@ -141,6 +177,8 @@ class CollectionRetrieval(_Retrieval):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: str = "mean",
+        softcap: float | None = None,
+        normalize: bool = False,
     ) -> torch.Tensor:
         """Collective and differentiable: `Embedding.cross_entropy`, for the table of that name.
 
@@ -148,8 +186,9 @@ class CollectionRetrieval(_Retrieval):
             tables.cross_entropy("item", hidden, next_items).backward()
         """
         return self._retrieve(
-            "cross_entropy", self._matrix(table), query, bias, target=target,
+            "cross_entropy", self._matrix(table), query, bias=bias, target=target,
             ignore_index=ignore_index, label_smoothing=label_smoothing, reduction=reduction,
+            softcap=softcap, normalize=normalize,
         )[0]  # fmt: skip
 
     def topk(
@@ -160,6 +199,7 @@ class CollectionRetrieval(_Retrieval):
         *,
         bias: torch.Tensor | None = None,
         exclude: Exclude = None,
+        normalize: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Collective. `Embedding.topk`, for the table of that name.
 
@@ -169,7 +209,9 @@ class CollectionRetrieval(_Retrieval):
         Example:
             scores, ids = tables.topk("item", hidden, 10, exclude=seen)
         """
-        scores, ids = self._retrieve("topk", self._number(table), query, bias, exclude, k=k)
+        scores, ids = self._retrieve(
+            "topk", self._number(table), query, bias=bias, exclude=exclude, normalize=normalize, k=k
+        )
         return scores, ids
 
     def rank(
@@ -180,6 +222,7 @@ class CollectionRetrieval(_Retrieval):
         *,
         bias: torch.Tensor | None = None,
         exclude: Exclude = None,
+        normalize: bool = False,
     ) -> torch.Tensor:
         """Collective. `Embedding.rank`, for the table of that name.
 
@@ -188,4 +231,12 @@ class CollectionRetrieval(_Retrieval):
         Example:
             places = tables.rank("item", hidden, held_out, exclude=seen)
         """
-        return self._retrieve("rank", self._number(table), query, bias, exclude, target=target)[0]
+        return self._retrieve(
+            "rank",
+            self._number(table),
+            query,
+            bias=bias,
+            exclude=exclude,
+            normalize=normalize,
+            target=target,
+        )[0]

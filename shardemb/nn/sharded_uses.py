@@ -97,7 +97,8 @@ def _product(query: Any, weight: Any, transposed: bool) -> Tensor | None:
     ):
         return None
     rows = weight.scored_rows(transposed)
-    if rows is None or query.layout is not torch.strided or query.is_nested:
+    is_dense = query.layout is torch.strided and not query.is_nested
+    if rows is None or not (is_dense or (query.layout is torch.jagged and query.dim() > 2)):
         return None
     return weight.scores(query, rows)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardemb.nn.batch import is_jagged, nested_like
 from shardemb.nn.one_table import OneTable, describe
 from shardemb.runtime import private, tracing
 from shardemb.runtime.group import digest
@@ -27,6 +28,7 @@ class Options(NamedTuple):
     scale_grad_by_freq: bool = False
     sparse: bool = False
     include_last_offset: bool = False
+    is_cast: bool = True  # to the table's `output_dtype`, which an index leaves out
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,6 +63,9 @@ class TableView:
         return slice(self.offset // width, self.offset // width + rows)
 
     def scores(self, query: torch.Tensor, rows: slice) -> torch.Tensor:
+        if is_jagged(query):
+            query = query.contiguous()
+            return nested_like(query, self.scores(query.values(), rows))
         scores = self.readers.get()._call("scores", self.readers.table.number, query=query)[0]
         return scores[..., rows].contiguous() if self.sliced else scores
 
@@ -99,7 +104,7 @@ class Readers:
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
         """Collective. Rows of the table, by ids on its device or the CPU."""
-        return self.get()._embed(ids)
+        return self.get(None, None, None, 2.0, False, False, False, False)._embed(ids)
 
     @tracing.run_while_tracing
     def _attribute_for(self, *given: Any) -> str:
@@ -109,10 +114,11 @@ class Readers:
         """
         options, table = Options(*given), self.table
         if options not in self._attributes:
-            spec = describe(table.name, self.rows, self.dim, table.local.dtype, *options[:-1])
+            spec = describe(table.name, self.rows, self.dim, table.local.dtype, *options[:-2])
             module = OneTable()
             module.scale_grad_by_freq, module._mode = options.scale_grad_by_freq, options.mode
             module.include_last_offset = options.include_last_offset
+            module._is_cast = options.is_cast
             module._hold(spec, table)
             self._attributes[options] = f"module_{digest(repr(options)):x}"
             setattr(self, self._attributes[options], module)

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 
 from shardemb._C import wire
 from shardemb.layout import grid as grids
+from shardemb.layout.table import sum_dtype
 from shardemb.lookup.calls import TableCall
 from shardemb.lookup.engine import Engine
 from shardemb.retrieval.by_key import ByKey
@@ -30,6 +31,7 @@ from shardemb.uneven.tensors import exchange_tensors
 # that follows. On a GPU it must also be large enough to hide the 30 µs that launching both takes.
 # The third limit is on a tile's values, since a tile may be copied, to cast or pad it.
 BLOCK_LIMITS = {"cpu": (512, 1 << 19, 1 << 20), "cuda": (1024, 1 << 23, 1 << 22)}
+LEAST_NORM = 1e-12  # as in `F.normalize`
 
 
 class Header(NamedTuple):
@@ -65,6 +67,11 @@ class ScoringCall(TableCall):
         table, group, self.device = self.table, self.table.group, self.table.local.device
         given = Arguments(self.method, **arguments)
         self.name = f"{given.method} of {table.name!r} in {self.dtype}, from {engine.label()}"
+        # The owners apply these to all ranks' queries, so ranks that differ in them must raise.
+        self.normalizes = given.normalize is True
+        if given.softcap is not None or self.normalizes:
+            cap = float(given.softcap) if isinstance(given.softcap, int) else given.softcap
+            self.name += f", with softcap={cap} and normalize={self.normalizes}"
         if streams.is_capturing(self.device):
             raise RuntimeError(
                 f"{given.method} reads its sizes from the GPU, which a CUDA graph can't capture: "
@@ -200,9 +207,15 @@ class ScoringCall(TableCall):
                 bias = None if bias is None else bias[place]
                 yield Block(self.product(block, queries[own], rows, bias), own, requester, place)
 
-        for rows, values, part in tiles(self.matrix, self.spans, self.height, gradient):
-            values, at = self.padded(values), at + len(rows)
-            yield (
-                Tile(rows, values[: len(rows)], part),
-                blocks_of(values, slice(at - len(rows), at)),
-            )
+        for rows, own, part, _ in tiles(self.matrix, self.spans, self.height, gradient):
+            units, norms = self.normalized(own) if self.normalizes else (own, None)
+            values, at = self.padded(units), at + len(rows)
+            tile = Tile(rows, values[: len(rows)], part, None if norms is None else (units, norms))
+            yield tile, blocks_of(values, slice(at - len(rows), at))
+
+    @staticmethod
+    def normalized(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `F.normalize` gives them, but in float32 or better, and their norms."""
+        rows = rows.to(sum_dtype(rows.dtype))
+        norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+        return rows / norms.clamp(min=LEAST_NORM), norms

@@ -27,6 +27,9 @@ class Arguments(NamedTuple):
     k: Any = 1
     exclude: Any = None  # the ids, in either form
     offsets: Any = None
+    softcap: Any = None
+    normalize: Any = False
+    nestings: Any = None  # the offsets of a nested query, and then those of its target
 
 
 class _Fault(NamedTuple):
@@ -104,6 +107,14 @@ class Queries:
             raise ValueError(
                 f"{self._where}: label_smoothing must be a number from 0 to 1, not {smoothing!r}"
             )
+        cap = given.softcap
+        is_number = isinstance(cap, numbers.Real) and not isinstance(cap, bool)
+        if cap is not None and not (is_number and 1e-30 <= float(cap) <= 1e30):
+            raise ValueError(
+                f"{self._where}: softcap must be None, or from 1e-30 to 1e30, not {cap!r}"
+            )
+        if not isinstance(given.normalize, bool):
+            raise TypeError(f"{self._where}: normalize must be a bool, not {given.normalize!r}")
         if given.reduction not in REDUCTIONS:
             raise ValueError(
                 f'{self._where}: reduction must be "mean", "sum" or "none", not {given.reduction!r}'
@@ -114,6 +125,11 @@ class Queries:
         if target.shape != self.shape:
             raise self._bad_shape("the target", target, tuple(self.shape))
         self.target = target = target.flatten()
+        if given.nestings is not None:
+            ours, theirs = given.nestings.tensor_split(2)
+            differ = ours != theirs if len(ours) == len(theirs) else theirs >= 0
+            text = "the target is not nested as the query is: it has the offset {}"
+            self._faults.append(_Fault(differ, theirs, ValueError, text))
         if self._table.place.is_keyed:
             return
         outside = (target < 0) | (target >= rows)
@@ -156,7 +172,7 @@ class Queries:
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"{self._where}: {name} must be a tensor, not {type(value).__name__}")
         if value.layout is not torch.strided or value.is_nested:
-            raise TypeError(f"{self._where}: {name} must be dense, not sparse or nested")
+            raise TypeError(f"{self._where}: {name} must be dense, or jagged as the query is")
         if value.device != (device := self._table.local.device):
             raise ValueError(
                 f"{self._where}: {name} is on {value.device}, but the table is on {device}"

@@ -110,6 +110,7 @@ class RankCall(_RankingCall, method="rank"):
         A dot product per query would be cheaper, but could put a target above or below its equals.
         """
         own, rows, biases = self.own, self._target_rows(targets), None
+        rows = self.normalized(rows)[0] if self.normalizes else rows
         if self.has_bias:
             bias = own.query.new_zeros(own.count) if own.bias is None else own.bias[own.target]
             biases = self.spread(bias.to(self.dtype))

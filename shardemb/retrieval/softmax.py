@@ -12,7 +12,7 @@ from shardemb.gradient.unsummed import DenseGradient, TableGradient
 from shardemb.layout.table import sum_dtype
 from shardemb.lookup.calls import Gradients, Signature
 from shardemb.lookup.engine import Engine
-from shardemb.retrieval.blocks import ScoringCall
+from shardemb.retrieval.blocks import LEAST_NORM, ScoringCall
 from shardemb.retrieval.queries import Arguments
 from shardemb.runtime import memory, ops
 from shardemb.runtime.profiling import phase
@@ -29,6 +29,7 @@ class CrossEntropyCall(ScoringCall, method="cross_entropy"):
         self._inputs = [given.query] if given.bias is None else [given.query, given.bias]
         self._input_dtypes, self._shape = [t.dtype for t in self._inputs], self.own.shape
         self._smoothing, self._reduction = float(given.label_smoothing), given.reduction
+        self._cap = float(given.softcap or 0)
         self._loss_dtype = torch.float32 if autocast else self.dtype
         self._trains_table = self.table.parameter.requires_grad
 
@@ -59,7 +60,12 @@ class CrossEntropyCall(ScoringCall, method="cross_entropy"):
             for tile, blocks in self.blocks(queries, biases):
                 for scores, some, *_ in blocks:
                     ops.sum_softmax(
-                        scores, tile.rows.start, len(tile.rows), targets[some], sums[some]
+                        scores,
+                        tile.rows.start,
+                        len(tile.rows),
+                        targets[some],
+                        sums[some],
+                        self._cap,
                     )
             losses, largest, exponentials = self._losses(self.collect(sums))
             if self._reduction == "none":
@@ -135,10 +141,12 @@ class CrossEntropyCall(ScoringCall, method="cross_entropy"):
             torch.zeros_like(bias, dtype=wide) if bias is not None and header.trains_bias else None
             for bias, header in zip(biases, self.requesters, strict=False)
         ]
-        for (rows, values, of_tile), blocks in self.blocks(queries, biases, of_table):
+        for (rows, values, of_tile, normalized), blocks in self.blocks(queries, biases, of_table):
             of_rows = None if of_tile is None else of_tile.zero_().to(wide)
             for scores, some, requester, place in blocks:
-                ops.softmax_gradient(scores, rows.start, len(rows), targets[some], terms[some])
+                ops.softmax_gradient(
+                    scores, rows.start, len(rows), targets[some], terms[some], self._cap
+                )
                 of_scores = scores[:, : len(rows)]
                 if of_queries is not None:
                     _add_product(of_queries[some], of_scores, values)
@@ -146,6 +154,8 @@ class CrossEntropyCall(ScoringCall, method="cross_entropy"):
                     _add_product(of_rows, of_scores.T, queries[some])
                 if (of_bias := of_biases[requester]) is not None:
                     of_bias[place] += of_scores.sum(0, dtype=wide)
+            if of_rows is not None and normalized is not None:
+                _through_normalizing(of_rows, *normalized)
             if of_tile is not None and of_rows is not None and of_rows is not of_tile:
                 of_tile.copy_(of_rows)
         return of_queries, of_biases
@@ -164,6 +174,12 @@ class CrossEntropyCall(ScoringCall, method="cross_entropy"):
         for place, part in zip(itertools.chain(*places), itertools.chain(*received), strict=True):
             place.copy_(part)
         return whole if wanted else None
+
+
+def _through_normalizing(gradient: torch.Tensor, units: torch.Tensor, norms: torch.Tensor) -> None:
+    """In place, from the unit rows' gradient to the rows'. A row's length has no effect on it."""
+    along = torch.linalg.vecdot(gradient, units.to(gradient.dtype))[:, None] * (norms >= LEAST_NORM)
+    gradient.addcmul_(units, along, value=-1).div_(norms.clamp(min=LEAST_NORM))
 
 
 def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

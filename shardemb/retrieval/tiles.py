@@ -36,6 +36,7 @@ class Tile(NamedTuple):
     rows: range
     values: torch.Tensor
     gradient: torch.Tensor | None  # for the caller to fill
+    normalized: tuple[torch.Tensor, torch.Tensor] | None = None  # the unit rows, and the norms
 
 
 def spans_by_rank(table: ShardedTable | ByKey) -> dict[int, list[Span]]:
@@ -67,7 +68,7 @@ def tiles(
     else:
         gradients = itertools.repeat(None) if gradient is None else table.views(gradient)
         slabs = map(Tile, [r.rows for r in table.rectangles], table.views(), gradients)
-    for rows, values, part in slabs:
+    for rows, values, part, _ in slabs:
         for at in range(0, len(rows), height):
             own = slice(at, at + height)
             yield Tile(rows[own], on_device(values[own]), None if part is None else part[own])

@@ -136,6 +136,8 @@ class PlainCollection(nn.Module):
             given = [by_key[place] for place in sources.places]
         bags = dict(zip(selection.keys, given, strict=True))
         found = readers.read(self._look_up, bags, selection.names)
+        for name, offsets in (sources.nested or {}).items():
+            found.starts[name] = offsets[:-1]
         for name, taken in (sources.inverse or {}).items():
             found.rows[name] = found.rows[name].index_select(0, taken)
         return found

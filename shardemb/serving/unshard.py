@@ -92,13 +92,14 @@ class _Unsharding:
             t for t in held if (is_spread(t) or isinstance(t, ShardedView)) and not table_of(t)
         ]
         self.facts["the other sharded tensors"] = [tuple(t.shape) for t in self.others]
-        others = (module for module in self.model.modules() if not isinstance(module, TableHolder))
+        modules = self.model.modules()
+        others = (m for m in modules if isinstance(m, nn.Linear) or not isinstance(m, TableHolder))
         self.tied = {table_of(p) for module in others for p in module.parameters(recurse=False)}
         forms.check(self.quantize, "", 0)
         for table in self.tables:
             forms.check(self.quantize, table.name, table.dim)
         for module in sharded_modules(self.model):
-            keeps_class = isinstance(module, SingleTable) and self.quantize is None
+            keeps_class = self._keeps_class(module)
             if not keeps_class and type(module).forward not in _FORWARDS:
                 raise TypeError(
                     f"{type(module).__name__} has a forward of its own, which a "
@@ -109,6 +110,12 @@ class _Unsharding:
                     f"{type(module).__name__} has {names} beside its tables, which the plain "
                     "module would lose. Move them to a parent module, or use shardemb.export."
                 )
+
+    def _keeps_class(self, module: nn.Module) -> bool:
+        """An output layer is never quantized."""
+        return isinstance(module, SingleTable) and (
+            not self.quantize or isinstance(module, nn.Linear)
+        )
 
     def gather(self, table: ShardedTable) -> None:
         """Collective. One table at a time."""
@@ -216,7 +223,7 @@ class _Unsharding:
                 for *_, table, spec in module.held_tables()
             }
             return (RootCollection if module is self.model else PlainCollection)(tables)
-        if isinstance(module, SingleTable) and self.quantize:
+        if isinstance(module, SingleTable) and not self._keeps_class(module):
             ((*_, table, spec),) = module.held_tables()
             kind = QuantizedEmbeddingBag if isinstance(module, EmbeddingBag) else QuantizedEmbedding
             plain = kind(
@@ -239,7 +246,8 @@ class _Unsharding:
         elif isinstance(module, ShardedModule):
             options = *_OPTIONS, *(["mode"] if isinstance(module, EmbeddingBag) else [])
             state = {name: value for name, value in vars(module).items() if name not in OWN_NAMES}
-            state |= {name: getattr(module, name) for name in (*options, "scale_grad_by_freq")}
+            if not isinstance(module, nn.Linear):
+                state |= {name: getattr(module, name) for name in (*options, "scale_grad_by_freq")}
             vars(plain).update(copy.deepcopy(wrappers.unwrapped(state), self.memo))
         elif not wrappers.is_copied_whole(module):
             state = wrappers.unwrapped(module.__getstate__())

@@ -63,6 +63,7 @@ class ShardedTable(Storage):
     # For each class of description, the subclass that holds such a table.
     classes: ClassVar[dict[type[Table], type[ShardedTable]]] = {}
     parameter: ShardedTensor
+    output_dtype: torch.dtype | None = None  # of looked-up rows and of products, if not the table's
 
     def __init_subclass__(cls, holds: type[Table] | None = None) -> None:
         if holds is not None:
@@ -121,6 +122,9 @@ class ShardedTable(Storage):
     def local(self) -> torch.Tensor:
         """This rank's values of the Parameter."""
         return self.parameter._local
+
+    def rows_dtype(self) -> torch.dtype:
+        return self.output_dtype or self.local.dtype
 
     def local_shape(self) -> tuple[int, ...]:
         return self.place.local_shape
@@ -321,7 +325,7 @@ class ShardedTable(Storage):
 
     def __getstate__(self) -> dict[str, Any]:
         names = "name", "rows", "dim", "group", "origin", "mean", "offload", "grid", "parameter"
-        state = {name: getattr(self, name) for name in names}
+        state = {name: getattr(self, name) for name in (*names, "output_dtype")}
         return state | {"format": PICKLE_FORMAT, "seed": self.seed, "updates": self.updates}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -336,7 +340,7 @@ class ShardedTable(Storage):
         for name in ("name", "rows", "dim", "group", "origin", "mean"):
             setattr(self, name, state[name])
         self._seed, self._updates = state["seed"], state["updates"]
-        self.offload = state.get("offload")
+        self.offload, self.output_dtype = state.get("offload"), state.get("output_dtype")
         self._start_unlinked()
         self._set_grid(state["grid"])
         if isinstance(parameter := state["parameter"], ShardedTensor):  # from a deep copy

@@ -25,6 +25,15 @@ def batches(on, count):
     return [{"a": own, "b": own} for own in ids]
 
 
+def test_two_collections_take_two_parts_of_a_named_tuple_that_the_loop_moves():
+    first, second = (EmbeddingCollection([Table(name, 9, 4)]) for name in "ab")
+    batch = dict.fromkeys("ab", torch.arange(3))
+    items = shardemb.prefetch([Named(batch, batch)], first, key=0, features=["a"])
+    (item,) = shardemb.prefetch(items, second, key="sparse", features=["b"])
+    assert torch.equal(first(item.dense.to("cpu"))["a"], first.weight("a")[:3])
+    assert torch.equal(second(item.sparse)["b"], second.weight("b")[:3])
+
+
 @pytest.mark.parametrize("depth", [0, 1, 5])
 @on_ranks(1, 2)
 def test_it_trains_as_the_bare_loader_does(on, depth):

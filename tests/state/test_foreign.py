@@ -238,7 +238,7 @@ def test_files_that_cannot_be_read_in_parts_say_why(tmp_path):
     ):
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    with pytest.raises(ValueError, match="not as torch.save wrote it"):
+    with pytest.raises(ValueError, match="not as torch.save writes"):
         shardemb.load(tmp_path / "new", model)
     (write("checkpoint", state, tmp_path) / ".metadata").unlink()
     with pytest.raises(ValueError, match=".metadata is missing"):
@@ -301,3 +301,27 @@ def test_a_large_table_is_read_in_parts(kind, tmp_path):
 
 def resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def test_state_goes_only_to_its_own_rule_and_past_a_copy_that_is_left_out(tmp_path):
+    plain = nn.Sequential(nn.Embedding(5, 2))
+    optimizer = torch.optim.Adam(plain.parameters())
+    plain(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    state = {"optim": get_optimizer_state_dict(plain, optimizer)}
+    path = write("pickle", state | dict.fromkeys(("model", "ema"), plain.state_dict()), tmp_path)
+    parameters = list(shardemb.parallelize(plain).parameters())
+
+    def load(optimizer):
+        shardemb.load(path, plain, optimizer, rename={"model.": "", "ema.": None})
+        return optimizer.state[parameters[0]]
+
+    assert load(optim.SparseAdam(parameters))["exp_avg"][1].tolist() == pytest.approx([0.1] * 2)
+    for kind, options in [("SGD", {"momentum": 0.9}), ("Adam", {"amsgrad": True}), ("NAdam", {})]:
+        with pytest.raises(ValueError, match=f"not that of {kind}"):
+            load(getattr(torch.optim, kind)(parameters, **options))
+    with pytest.warns(UserWarning, match="left out, since shardemb.optim.SGD keeps none"):
+        load(optim.SGD(parameters))
+    torch.save({"model": plain.state_dict(), "optim": optimizer.state_dict()}, path)
+    with pytest.raises(KeyError, match="numbers its Parameters"):
+        load([])

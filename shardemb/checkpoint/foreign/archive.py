@@ -98,6 +98,6 @@ class Archive:
                 raise
             where = f" after byte {self._start:,}" if self._start else ""
             raise ValueError(
-                f"{self._path} is damaged or truncated{where}, or is not as torch.save wrote it: "
-                f"{error}"
+                f"{self._path} is damaged or truncated{where}, or is not as torch.save writes by "
+                f"default, as with another pickle_protocol or serialization_format: {error}"
             ) from error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from shardemb.checkpoint.foreign import state as foreign_state
 from shardemb.checkpoint.foreign.formats import Entries
 from shardemb.checkpoint.foreign.keyed import stored_keys
 from shardemb.checkpoint.foreign.matching import Matching, shown
-from shardemb.checkpoint.foreign.stored import Stored
+from shardemb.checkpoint.foreign.stored import Stored, verify_share
 from shardemb.checkpoint.loading import Loading, Request
 from shardemb.checkpoint.names import module_prefixes
 from shardemb.checkpoint.progress import Advance
@@ -50,7 +50,7 @@ class ForeignLoading(Loading):
         self.listings = {key: self._listing(key, table) for key, table in self.tables.items()}
         for optimizer in self.request.optimizers:
             self._prepare_optimizer(optimizer)
-        self._verify()
+        verify_share([own for _, own in sorted(self.used.items())], contents.group)
         self.show_progress(self.total)
         for read in self.staged_reads:
             read(self.advance)
@@ -125,23 +125,25 @@ class ForeignLoading(Loading):
         return self._stored(self.sources[key]).shape[0] if key in self.grown else None
 
     def _prepare_optimizer(self, optimizer: Optimizer) -> None:
-        if isinstance(optimizer, TableOptimizer) and not optimizer.state_names:
-            return
         found = {self.ties[key]: own for key, own in self.matching.states.items()}
-        without = []
-        for group, keys in zip(
-            optimizer.param_groups, self.contents.groups_of(optimizer), strict=True
-        ):
+        without, unused, name = [], [], states.name_of(optimizer)
+        groups = zip(optimizer.param_groups, self.contents.groups_of(optimizer), strict=True)
+        for group, keys in groups:
+            has_state = foreign_state.needed_fields(optimizer, group) != {}
             for parameter, key in zip(group["params"], keys, strict=True):
-                if key in found and key in self.sources:
-                    self._prepare_state(optimizer, group, parameter, key, found[key])
-                elif parameter.requires_grad and _has_state(optimizer, group):
+                is_stored = key in found and key in self.sources
+                if is_stored and has_state:
+                    self._prepare_state(optimizer, group, parameter, key, dict(found[key]))
+                elif is_stored:
+                    unused.append(key)
+                elif has_state and parameter.requires_grad:
                     without.append(key)
         if without:
-            name = states.name_of(optimizer)
             self.notes.append(
                 f"it has no state of {shown(without)} for {name}, which keeps its own"
             )
+        if unused:
+            self.notes.append(f"its state of {shown(unused)} is left out, since {name} keeps none")
 
     def _prepare_state(
         self,
@@ -149,60 +151,49 @@ class ForeignLoading(Loading):
         group: dict[str, Any],
         parameter: torch.Tensor,
         key: str,
-        sources: Mapping[str, str],
+        sources: dict[str, str],
     ) -> None:
-        numbers, stored = {}, dict[str, Stored]()
-        for name, source in sources.items():
-            entry = self.entries[source]
-            if name in ("step", "iter"):  # TorchRec has a count for each shard
-                numbers["step"] = _count(self._value(source))
-            elif isinstance(entry, Stored) and (entry.shape or not parameter.dim()):
-                stored[name] = self._stored(source)
-            else:
-                numbers[name] = self._value(source)
         is_ours, present = isinstance(optimizer, TableOptimizer), optimizer.state.get(parameter, {})
-        if is_ours or "momentum1" in stored:
-            step = numbers.get("step", present.get("step", 0))
-            numbers = {"step": torch.as_tensor(step).long() if is_ours else step}
-        fields, tensors = {name: states.scalar_field(v) for name, v in numbers.items()}, {}
-        names = {id(own): sources[name] for name, own in stored.items()}
-        listing, dtype = (
-            self.listings.get(key),
-            sum_dtype(parameter.dtype) if is_ours else parameter.dtype,
-        )
-        reads = self.staged_reads if listing and listing.is_staged else self.table_reads
-        for name, (own, rowwise) in foreign_state.matched_fields(
-            optimizer, parameter, key, stored
+        fields, tensors, step = {}, {}, present.get("step", torch.tensor(0.0))
+        for name in sources.keys() & {"step", "iter"}:
+            step = self._value(sources.pop(name))
+            step = step.max() if torch.is_tensor(step) else step  # TorchRec has one for each shard
+        if not isinstance(optimizer, torch.optim.SGD):
+            fields["step"] = states.scalar_field(torch.as_tensor(step).long() if is_ours else step)
+        dtype = sum_dtype(parameter.dtype) if is_ours else parameter.dtype
+        for own, (name, rowwise) in foreign_state.matched_fields(
+            optimizer, group, key, sources
         ).items():
+            entry = self.entries[sources[own]]
+            if not is_ours and (
+                not isinstance(entry, Stored) or (parameter.dim() and not entry.shape)
+            ):
+                fields[name] = states.scalar_field(self._value(sources[own]))
+                continue
             fields[name] = states.Field(states.ROWWISE if rowwise else states.ELEMENTWISE, dtype)
             tensors[name], target = self.room(
                 key, group, parameter, name, fields[name], present.get(name)
             )
-            rows = self._saved_rows(key) or target.shape[0] if target.shape else 0
-            weight = self._stored(self.sources[key]) if listing else None
-            shares = foreign_state.column_shares(own, weight, rows) if listing else None
-            if rowwise and shares:
-                reads.append(
-                    functools.partial(foreign_state.read_rowwise, own, shares, target.blocks)
-                )
-                self.total += sum(block.values.nbytes for block in target.blocks)
-            elif listing and (rowwise or len(own.shape) == 1):
-                raise ValueError(
-                    f"{names[id(own)]!r} has shape {own.shape}, but {states.name_of(optimizer)} "
-                    f"keeps one value for each {'row' if rowwise else 'element'} of a table of "
-                    f"{rows:,} rows: give the optimizer of the same rule, or leave it out"
-                )
-            else:
-                self._plan(reads, names[id(own)], target, self._saved_rows(key))
+            self._plan_state(optimizer, key, sources[own], target, rowwise)
         self.new_states.append((optimizer, group, parameter, fields, tensors))
 
-    def _verify(self) -> None:
-        """The ranks share the chunks out, since all hear of each other's errors."""
-        group = self.contents.group
-        chunks = [chunk for _, own in sorted(self.used.items()) for chunk in own.chunks]
-        chunks.sort(key=lambda chunk: -torch.Size(chunk.sizes).numel())
-        for chunk in chunks[group.rank :: group.size]:
-            chunk.verify()
+    def _plan_state(
+        self, optimizer: Optimizer, key: str, source: str, target: Spread, rowwise: bool
+    ) -> None:
+        if (listing := self.listings.get(key)) is None:
+            return self._plan(self.table_reads, source, target)
+        reads = self.staged_reads if listing.is_staged else self.table_reads
+        state, weight = self._stored(source), self._stored(self.sources[key])
+        if not rowwise and len(state.shape) != 1:
+            return self._plan(reads, source, target, self._saved_rows(key))
+        if not (shares := rowwise and foreign_state.column_shares(state, weight)):
+            raise ValueError(
+                f"{source!r} has shape {state.shape}, but {states.name_of(optimizer)} keeps one "
+                f"value for each {'row' if rowwise else 'element'} of a table of {weight.shape}: "
+                "give the optimizer of the same rule, or leave it out"
+            )
+        reads.append(functools.partial(foreign_state.read_rowwise, state, shares, target.blocks))
+        self.total += sum(block.values.nbytes for block in target.blocks)
 
     def fill_dense(self) -> None:
         _run(self.dense_reads, self.advance)
@@ -218,14 +209,6 @@ class ForeignLoading(Loading):
 def _run(reads: Sequence[_Read], advance: Advance) -> None:
     for read in reads:
         read(advance)
-
-
-def _count(value: Any) -> Any:
-    return value.max() if torch.is_tensor(value) else value
-
-
-def _has_state(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
-    return not isinstance(optimizer, torch.optim.SGD) or bool(group["momentum"])
 
 
 def _first_keys(model: nn.Module, contents: Contents) -> dict[str, str]:

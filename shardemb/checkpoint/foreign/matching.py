@@ -18,6 +18,7 @@ _COLLISIONS = "{}_managed_collision_collection._managed_collision_modules.{}."
 _FUSED_STATE = re.compile(r"(?:(.*)\.)?([^.]+)\.(momentum1|momentum2|exp_avg_sq|iter)")
 # As TorchRec's KeyedOptimizer and torch's `get_state_dict` have it.
 _NAMED_STATE = re.compile(r"(?:.*?\.)??state\.(.+)\.([^.]+)")
+_NUMBERED_STATE = re.compile(r"(^|\.)state\.\d+\.[^.]+$")
 _OPTIONS = re.compile(r"(.*\.)?param_groups(\..*)?")
 _MOST_SHOWN = 8
 
@@ -70,7 +71,8 @@ class Matching:
             owners = next(filter(None, map(self._owners.get, endings)), {})
         else:
             return bool(_OPTIONS.fullmatch(key))
-        if len(owners) > 1 and any(owners.values()):
+        # One that is not loaded is a copy of the model, such as its average.
+        if len(owners := {own: name for own, name in owners.items() if name}) > 1:
             raise ValueError(
                 f"{key!r} may be the state of any of {sorted(owners)}: rename it to None"
             )
@@ -93,6 +95,11 @@ class Matching:
                 votes.update((key.removesuffix(ending), name.removesuffix(ending)) for key in keys)
                 if keys:
                     break
+        if not votes and any(map(_NUMBERED_STATE.search, self.unknown)):
+            return (
+                "An optimizer's state that numbers its Parameters can't be matched with them: "
+                "rename it to None, and give it to the optimizer's load_state_dict."
+            )
         if not votes:
             return "Give rename, or strict=False."
         old, new = votes.most_common(1)[0][0]

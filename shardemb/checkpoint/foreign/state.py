@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -21,47 +22,59 @@ _OTHER_NAMES = {
     "exp_avg_sq": ("momentum2",),
     "rowwise_exp_avg_sq": ("momentum2", "exp_avg_sq"),
 }
-# Of torch's optimizers that make their state only in their first step.
-_LAZY_STATE = {
-    **dict.fromkeys((torch.optim.Adam, torch.optim.SparseAdam), ("exp_avg", "exp_avg_sq")),
-    torch.optim.RMSprop: ("square_avg",),
+# The state of torch's optimizers, which most make only in their first step. A name after a colon is
+# that of the option that asks for the field.
+_TORCH_STATE: dict[type[Optimizer], str] = {
+    torch.optim.Adadelta: "square_avg acc_delta",
+    torch.optim.Adagrad: "sum",
+    torch.optim.Adam: "exp_avg exp_avg_sq max_exp_avg_sq:amsgrad",
+    torch.optim.Adamax: "exp_avg exp_inf",
+    torch.optim.ASGD: "ax eta mu",
+    torch.optim.NAdam: "exp_avg exp_avg_sq mu_product",
+    torch.optim.RAdam: "exp_avg exp_avg_sq",
+    torch.optim.RMSprop: "square_avg momentum_buffer:momentum grad_avg:centered",
+    torch.optim.Rprop: "prev step_size",
+    torch.optim.SGD: "momentum_buffer:momentum",
+    torch.optim.SparseAdam: "exp_avg exp_avg_sq",
 }
 
 
-def matched_fields(
-    optimizer: Optimizer, parameter: torch.Tensor, key: str, stored: Mapping[str, Stored]
-) -> dict[str, tuple[Stored, bool]]:
-    """By the optimizer's names: each tensor, and whether it must have one value per row."""
-    needed: Mapping[str, bool]
+def needed_fields(optimizer: Optimizer, group: Mapping[str, Any]) -> Mapping[str, bool] | None:
+    """Beside "step", each with whether it has one value per row. None for an unknown optimizer."""
     if isinstance(optimizer, TableOptimizer):
-        needed, optional = optimizer.state_names, False
-    else:
-        present = optimizer.state.get(parameter, {})
-        names = [name for name, value in present.items() if getattr(value, "ndim", 0)]
-        names += (
-            n for kind, own in _LAZY_STATE.items() if isinstance(optimizer, kind) for n in own
-        )
-        needed, optional = dict.fromkeys(names, False), "momentum1" not in stored
+        return optimizer.state_names
+    for kind, fields in _TORCH_STATE.items():
+        if isinstance(optimizer, kind):
+            parts = (field.partition(":") for field in fields.split())
+            return {name: False for name, _, option in parts if not option or group[option]}
+    return None
+
+
+def matched_fields(
+    optimizer: Optimizer, group: Mapping[str, Any], key: str, stored: Collection[str]
+) -> dict[str, tuple[str, bool]]:
+    """For each stored field: the optimizer's name for it, and whether it has one value per row."""
+    if (needed := needed_fields(optimizer, group)) is None:
+        needed = dict.fromkeys(set(stored) - {"momentum1", "momentum2"}, False)
     found = {
-        name: next((own for own in (name, *_OTHER_NAMES.get(name, ())) if own in stored), "")
-        for name in needed
+        next((own for own in _OTHER_NAMES.get(name, ()) if own in stored), name): (name, rowwise)
+        for name, rowwise in needed.items()
     }
-    if optional:
-        found |= {name: name for name in stored.keys() - found.values()}
-    if sorted(found.values()) != sorted(stored):
+    if found.keys() != set(stored):
         raise ValueError(
             f"the checkpoint's state of {key!r} is {sorted(stored)}, which is not that of "
             f"{name_of(optimizer)}: give the optimizer of the same rule, or leave it out"
         )
-    return {name: (stored[own], needed.get(name, False)) for name, own in found.items()}
+    return found
 
 
-def column_shares(state: Stored, weight: Stored | None, rows: int) -> list[float] | None:
+def column_shares(state: Stored, weight: Stored) -> list[float] | None:
     """Row-wise state has all rows once for each column shard. Each one's share of the width."""
-    count = state.shape[0] // rows if rows else 1
+    rows = weight.shape[0]
+    count = state.shape[0] // rows if rows and state.shape else 1
     if not count or state.shape not in ((count * rows,), (count * rows, 1)):
         return None
-    columns = sorted({(c.offsets[1], c.sizes[1]) for c in weight.chunks}) if weight else []
+    columns = sorted({(c.offsets[1], c.sizes[1]) for c in weight.chunks})
     widths = [width for _, width in columns] if len(columns) == count else [1] * count
     return [width / sum(widths) for width in widths]
 

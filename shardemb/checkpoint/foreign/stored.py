@@ -16,6 +16,7 @@ from shardemb.checkpoint.chunks import overlap
 from shardemb.checkpoint.progress import Advance, silent
 from shardemb.checkpoint.url import Location, Url
 from shardemb.runtime import memory
+from shardemb.runtime.group import Group
 from shardemb.table.blocks import Block
 
 BAND_BYTES = 8 << 20
@@ -163,6 +164,50 @@ def _read_in_place(bands: list[tuple[torch.Tensor, Location, int]], advance: Adv
 def in_one_chunk(shape: Sequence[int], dtype: torch.dtype, locate: Callable[[], Raw]) -> Stored:
     chunks = [Chunk((0,) * len(shape), shape, locate)] if math.prod(shape) else []
     return Stored(tuple(shape), dtype, chunks)
+
+
+def joined(parts: Sequence[Stored], dim: int, name: str) -> Stored:
+    """As `torch.cat` would join the parts of the tensor of that name."""
+    shape, chunks, at = list(parts[0].shape), list[Chunk](), 0
+    dim %= len(shape)
+    for part in parts:
+        shape[dim] = part.shape[dim]
+        if (list(part.shape), part.dtype) != (shape, parts[0].dtype):
+            raise ValueError(f"the stored parts of {name!r} differ in their width or their dtype")
+        for chunk in part.chunks:
+            offsets = [offset + at * (d == dim) for d, offset in enumerate(chunk.offsets)]
+            chunks.append(chunk._replace(offsets=offsets))
+        at += part.shape[dim]
+    shape[dim] = at
+    return Stored(tuple(shape), parts[0].dtype, chunks)
+
+
+def are_equal(first: Stored, second: Stored) -> bool:
+    """Of two matrices. They are read only if they are not the same bytes."""
+    if first.shape != second.shape:
+        return False
+    places = ([(*c[:2], *c.locate()[:3]) for c in own.chunks] for own in (first, second))
+    if next(places) == next(places):
+        return True
+    rows, width = first.shape
+    height = max(1, BAND_BYTES // 8 // max(1, width))
+    for start in range(0, rows, height):
+        bands = torch.empty(
+            (2, min(height, rows - start), width), dtype=torch.float64, device="cpu"
+        )
+        for own, band in zip((first, second), bands, strict=True):
+            own.read([Block((start, 0), band, False)])
+        if not torch.equal(*bands):
+            return False
+    return True
+
+
+def verify_share(tensors: Sequence[Stored], group: Group) -> None:
+    """This rank's share of the chunks. All ranks must list the same, and share their errors."""
+    chunks = [chunk for own in tensors for chunk in own.chunks]
+    chunks.sort(key=lambda chunk: -math.prod(chunk.sizes))
+    for chunk in chunks[group.rank :: group.size]:
+        chunk.verify()
 
 
 def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:

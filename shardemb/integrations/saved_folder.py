@@ -1,0 +1,204 @@
+"""`save_pretrained` for sharded tables: transformers' own folder, written a band at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    apply_converters,
+    revert_weight_conversion,
+)
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+
+from shardemb.checkpoint.contents import Contents
+from shardemb.checkpoint.drift import checksums_of, refuse_drift
+from shardemb.checkpoint.names import finish_lookups, group_of, is_spread, whole_of
+from shardemb.checkpoint.safetensors_file import Writer, replacing
+from shardemb.runtime import wrappers
+from shardemb.table.sharded_table import ShardedTable
+from shardemb.table.storage import Form
+
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+
+def save_pretrained(
+    model: nn.Module, folder: str | os.PathLike[str], max_shard_size: int | str = "5GB"
+) -> None:
+    """Collective. Rank 0 writes a folder that transformers' own `from_pretrained` reads.
+
+    It has the config, and the keys that the model's own `save_pretrained` gives. No rank holds a
+    whole table. The folder's earlier files stay as they are until all new ones have been written.
+
+    Args:
+        model: One of transformers' models, which DDP, FSDP2 or `torch.compile` may have wrapped.
+        folder: It is made if it isn't there. Only rank 0 must see it.
+        max_shard_size: Of a file, in bytes or as text. A larger tensor gets a file of its own.
+
+    Raises:
+        OSError, TypeError, ValueError: On every rank, if the folder can't be written, if the model
+            has an adapter or a keyed table, or if ranks differ in a dense Parameter.
+
+    Example:
+        save_pretrained(model, "tuned")
+    """
+    group = group_of(model)
+    group.enter("save_pretrained")
+    finish_lookups(model)
+    job, facts = _Saving(wrappers.inside(model)), dict[str, object]()
+    with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as opened:
+        checksums = group.together(lambda: job.inspect(facts), facts)
+        refuse_drift(job.contents, checksums)
+        job.on_rank_0(lambda: job.open(opened, Path(folder), max_shard_size))
+        for keys in job.groups:
+            job.write(keys)
+        job.on_rank_0(job.finish)
+
+
+def is_saved_whole(model: nn.Module) -> bool:
+    """Whether it is a model of transformers' whose own `save_pretrained` writes all its weights."""
+    has_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    is_quantized = getattr(model, "hf_quantizer", None) is not None
+    return isinstance(model, PreTrainedModel) and not has_adapter and not is_quantized
+
+
+class _Saving:
+    def __init__(self, model: Any) -> None:
+        self.model, self.group = model, group_of(model)
+
+    def inspect(self, facts: dict[str, object]) -> dict[str, int]:
+        """Transformers' own conversions give the files' keys and shapes, from tensors on meta."""
+        model = self.model
+        if not is_saved_whole(model):
+            raise TypeError(
+                f"save_pretrained takes a PreTrainedModel without adapters or quantization, unlike "
+                f"this {type(model).__name__}: merge them, or use shardemb.save"
+            )
+        self.contents = contents = Contents(model)
+        facts.update(contents.facts())
+        left_out, state = model._keys_to_ignore_on_save or (), {}
+        for key, value in contents.values.items():
+            if isinstance(value, ShardedTable):
+                value.allow("matrix")
+                value = value.parameter
+            if key not in left_out:
+                state[key] = torch.empty(value.shape, dtype=value.dtype, device="meta")
+        ties: dict[int, torch.Tensor] = {}
+        for key, parameter in model.named_parameters(remove_duplicate=False):
+            if key in state:
+                state[key] = ties.setdefault(id(parameter), state[key])
+        self.state = state = remove_tied_weights_from_state_dict(state, model)
+        converters, groups = _reverse_converters(model), dict[tuple[str, bool], list[str]]()
+        for key in state:
+            name, pattern = apply_converters(key, converters)
+            groups.setdefault((key, False) if pattern is None else (name, True), []).append(key)
+        self.groups = list(groups.values())
+        self.converted = {
+            key for (_, is_converted), keys in groups.items() if is_converted for key in keys
+        }
+        self.stored = revert_weight_conversion(model, dict(state))
+        # The names of each tensor that is stored as it is or in views, which are a table's parts.
+        self.names: dict[int, list[str]] = {}
+        for name, values in self.stored.items():
+            self.names.setdefault(id(values if values._base is None else values._base), []).append(
+                name
+            )
+        for key in (key for key in state if isinstance(contents.values[key], ShardedTable)):
+            parts, whole = (
+                [self.stored[name] for name in self.names.get(id(state[key]), ())],
+                state[key],
+            )
+            are_rows = all(p.is_contiguous() and p.shape[1:] == whole.shape[1:] for p in parts)
+            if not are_rows or sum(map(len, parts)) != len(whole):
+                raise ValueError(
+                    f"the files would keep {key!r} in another form than rows: use unshard"
+                )
+        return checksums_of(contents)
+
+    def on_rank_0(self, work: Callable[[], object]) -> None:
+        """Collective, so that all ranks raise its error."""
+        self.group.together(lambda: work() if self.group.rank == 0 else None)
+
+    def open(self, opened: contextlib.ExitStack, folder: Path, max_shard_size: int | str) -> None:
+        forms = {name: Form(own.dtype, own.shape) for name, own in self.stored.items()}
+        split = split_state_dict_into_shards_factory(
+            forms,
+            get_storage_size=lambda form: form.nbytes,
+            filename_pattern="model{suffix}.safetensors",
+            max_shard_size=max_shard_size,
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self.new = Path(opened.enter_context(tempfile.TemporaryDirectory(".partial", ".", folder)))
+        self.model.save_pretrained(self.new, state_dict={})
+        if split.is_sharded:
+            about = {"total_parameters": self.model.num_parameters(), **split.metadata}
+            index = {"metadata": about, "weight_map": split.tensor_to_filename}
+            (self.new / SAFE_WEIGHTS_INDEX_NAME).write_text(
+                json.dumps(index, indent=2, sort_keys=True)
+            )
+        self.files, self.writers = opened.enter_context(contextlib.ExitStack()), dict[str, Writer]()
+        for file, names in split.filename_to_tensors.items():
+            own = {name: forms[name] for name in names}
+            writer = Writer(
+                self.files.enter_context(replacing(self.new / file)), own, {"format": "pt"}
+            )
+            self.writers |= dict.fromkeys(names, writer)
+
+    def write(self, keys: list[str]) -> None:
+        """Collective. These keys are converted together."""
+        values = {key: self.contents.values[key] for key in keys}
+        if not isinstance(table := values[keys[0]], ShardedTable):
+            wholes = {key: whole_of(own) if is_spread(own) else own for key, own in values.items()}
+            return self.on_rank_0(lambda: self._write_dense(wholes))
+        first = 0
+        for band in table.bands():
+            self.on_rank_0(functools.partial(self._write_rows, keys[0], first, band["weight"]))
+            first += len(band["weight"])
+
+    def _write_dense(self, wholes: Mapping[str, torch.Tensor]) -> None:
+        (key, *_) = wholes
+        if key in self.converted:
+            wholes = revert_weight_conversion(self.model, dict(wholes))
+        else:
+            wholes = dict.fromkeys(self.names[id(self.state[key])], wholes[key])
+        for name, values in wholes.items():
+            self.writers[name].append(name, values)
+
+    def _write_rows(self, key: str, first: int, band: torch.Tensor) -> None:
+        for name in self.names[id(self.state[key])]:
+            part = self.stored[name]
+            start = part.storage_offset() // max(1, part.shape[1]) - first
+            self.writers[name].append(name, band[max(0, start) : max(0, start + len(part))])
+
+    def finish(self) -> None:
+        self.files.close()
+        written = os.listdir(self.new)
+        # The index comes last, so that it never names a file that isn't there.
+        for name in sorted(written, key=lambda name: name == SAFE_WEIGHTS_INDEX_NAME):
+            os.replace(self.new / name, self.folder / name)
+        for name in filter(_WEIGHTS.fullmatch, set(os.listdir(self.folder)).difference(written)):
+            (self.folder / name).unlink()
+
+
+def _reverse_converters(model: Any) -> list[Any]:
+    """Those that `revert_weight_conversion` applies."""
+    if (conversions := getattr(model, "_weight_conversions", None)) is None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+    return [
+        own.reverse_transform() for own in conversions[::-1] if isinstance(own, WeightConverter)
+    ]
