@@ -218,7 +218,7 @@ class _Loaders:
         return list(map(self._loading.loader, found)) if is_several else self._loading.loader(found)
 
 
-def _leave_meta(weight: nn.Parameter) -> None:
+def _leave_meta(weight: torch.Tensor) -> None:
     """It gets one value for all its elements, since transformers goes on to ask for its device."""
     zeros = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
     vars(other := nn.Parameter(zeros, weight.requires_grad)).update(vars(weight))
