@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 import emulator
@@ -70,3 +71,16 @@ def assert_close(actual, expected, dtype=None):
     actual, expected = (t.detach().to_dense().cpu().double() for t in (actual, expected))
     scale = max(1.0, expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * scale)
+
+
+@contextlib.contextmanager
+def peak_memory():
+    """Gives a function that afterwards tells the most bytes by which resident memory grew."""
+
+    def resident(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, peak = resident("VmRSS"), []
+    yield lambda: peak[0] - before
+    peak.append(resident("VmHWM"))

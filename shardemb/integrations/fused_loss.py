@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from shardemb.nn.table_view import readers_of
-from shardemb.runtime import wrappers
+from shardemb.runtime import private, wrappers
 from shardemb.table.sharded_table import table_of
 
 # What the model makes of these logits shows its scale, its soft cap, and whatever else it does.
@@ -43,6 +43,8 @@ def head_of(model: Any) -> Any:
         raise refusal(model, "it has no output embeddings")
     if type(head).forward is not nn.Linear.forward or "forward" in vars(head):
         raise refusal(model, f"its output layer is a {type(head).__name__} with its own forward")
+    if private.has_forward_hooks(head):
+        raise refusal(model, "its output layer has a forward hook, which would get no logits")
     if model.loss_function is not ForCausalLMLoss:
         raise refusal(model, "its loss_function is not the causal one of transformers")
     return head
@@ -58,6 +60,7 @@ class FusedLoss:
         self._readers, self._scale, self._cap = readers_of(table), 1.0, None
         self._hidden: list[torch.Tensor] = []
         self._probe: torch.Tensor | None = None
+        self._is_measured = False
         self.last: torch.Tensor | None = None  # the latest loss, before the model added to it
         modes = {module: module.training for module in self.model.modules()}
         try:
@@ -77,10 +80,25 @@ class FusedLoss:
             del vars(self.head)["forward"], self.model._loss_function
             self._hidden = []
 
-    def check_training(self, loss: torch.Tensor) -> None:
-        """The comparison was in `eval()` mode. In training, a use of the logits gives NaN."""
-        if loss.isnan() and self.last is not None and not self.last.isnan():
-            raise refusal(self.model, "in training it reads its logits, or adds a loss that is NaN")
+    def check_training(self, step: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Collective. Make the first `step`, since a model may do more with its logits in training.
+
+        The last of the known logits is then NaN, which shows in a loss that uses them.
+        """
+        self._probe = torch.tensor([*_PROBE, math.nan], device=self._readers.table.local.device)
+        try:
+            loss = step()
+        except _Unlike as error:
+            raise refusal(self.model, f"in training {error}") from None
+        finally:
+            self._probe = None
+
+        def check() -> None:
+            if loss.isnan() and self.last is not None and not self.last.isnan():
+                raise refusal(self.model, "in training it reads its logits, or adds a loss of NaN")
+
+        self._readers.table.group.together(check)
+        return loss
 
     def _compare(self, model: Any) -> None:
         table = self._readers.table
@@ -109,21 +127,20 @@ class FusedLoss:
 
     def _note(self, hidden: torch.Tensor) -> torch.Tensor:
         self._hidden = [*self._hidden, hidden]
-        shape = *hidden.shape[:-1], len(_PROBE)
-        return (
-            hidden.new_full(shape, math.nan)
-            if self._probe is None
-            else self._probe.expand(shape).clone()
-        )
+        if self._probe is None:
+            return hidden.new_full((*hidden.shape[:-1], len(_PROBE) + 1), math.nan)
+        return self._probe.expand(*hidden.shape[:-1], -1).clone()
 
-    def _measure(self, logits: torch.Tensor) -> None:
-        if len(self._hidden) != 1 or logits.shape != (*self._hidden[0].shape[:-1], len(_PROBE)):
+    @private.not_compiled
+    def _measure(self, logits: torch.Tensor, count: int) -> None:
+        if len(self._hidden) != 1 or logits.shape != (*self._hidden[0].shape[:-1], count):
             raise _Unlike("its logits are not those of one call of its output layer")
-        given, found = torch.tensor(_PROBE, dtype=torch.float64), logits.double().cpu()
-        small, large = found.view(-1, len(_PROBE))[0, :2].tolist()
-        self._scale = small / _PROBE[0]
-        self._cap = large if 0 < large < 0.5 * self._scale * _PROBE[1] else None
-        scaled = given * self._scale
+        found = logits.detach().reshape(-1, count)[:, : len(_PROBE)].double().cpu()
+        if not self._is_measured:
+            small, large = found[0, :2].tolist()
+            self._scale, self._is_measured = small / _PROBE[0], True
+            self._cap = large if 0 < large < 0.5 * self._scale * _PROBE[1] else None
+        scaled = torch.tensor(_PROBE, dtype=torch.float64) * self._scale
         expected = scaled if self._cap is None else self._cap * (scaled / self._cap).tanh()
         if not torch.allclose(found, expected, rtol=1e-5, atol=0):
             raise _Unlike("it changes its logits by more than a scale and a soft cap")
@@ -140,7 +157,7 @@ class FusedLoss:
     ) -> torch.Tensor:
         """It takes the arguments of transformers' `ForCausalLMLoss`."""
         if self._probe is not None:
-            self._measure(logits)
+            self._measure(logits, len(self._probe))
         (hidden,), self._hidden, bias = self._hidden, [], self.head.bias
         if shift_labels is None:
             shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]

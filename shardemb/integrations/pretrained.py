@@ -8,30 +8,24 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
-from transformers.core_model_loading import (
-    Concatenate,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
-from shardemb.checkpoint.contents import Contents
 from shardemb.checkpoint.foreign.formats import file_entries
-from shardemb.checkpoint.foreign.stored import Stored, are_equal, joined, verify_share
+from shardemb.checkpoint.foreign.stored import Stored, are_equal, verify_share
 from shardemb.integrations import common
+from shardemb.integrations.stored_parts import parts_of
 from shardemb.layout.sharding import Sharding
 from shardemb.nn.convert import parallelize
 from shardemb.nn.convertible import awaiting_values, find, named_linears
+from shardemb.nn.tied_init import initialize_weights
 from shardemb.runtime.group import Group
 from shardemb.table.blocks import Block, spread_of
+from shardemb.table.sharded_table import table_of
 
 _OUR_OPTIONS = inspect.signature(parallelize).parameters.keys() - {"model", "sharding"}
 _HUB_OPTIONS = "revision", "token", "cache_dir", "subfolder", "local_files_only", "code_revision"
@@ -77,11 +71,13 @@ def from_pretrained(
     result = group.locally(lambda: loading.build(model_class, name_or_folder, options))
     model = result[0] if isinstance(result, tuple) else result
     group.together(lambda: verify_share(loading.used, group))
+    # An adapter's file may have brought a table of its own since.
+    awaiting_values.update(own for own, weight in loading.left.items() if own.weight is weight)
     parallelize(model, common.with_head_by_row(model, sharding, loading.ignore), **ours)
     if device is not None:
         model.to(device)
     with torch.no_grad():
-        group.together(lambda: loading.fill(model))
+        group.together(loading.fill)
     loading.initialize_missing(model)
     return result
 
@@ -89,16 +85,16 @@ def from_pretrained(
 class _Lazy:
     """A stored tensor as transformers' loader takes one: `tensor[...].to(device, dtype)`."""
 
-    def __init__(self, stored: Stored, is_table: bool) -> None:
-        self._stored, self._is_table = stored, is_table
+    def __init__(self, stored: Stored, is_left: bool) -> None:
+        self._stored, self._is_left = stored, is_left  # on the meta device
 
     def __getitem__(self, _: Any) -> _Lazy:
         return self
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
         shape, own, _ = self._stored
-        values = torch.empty(shape, dtype=dtype or own, device="meta" if self._is_table else device)
-        if not self._is_table:
+        values = torch.empty(shape, dtype=dtype or own, device="meta" if self._is_left else device)
+        if not self._is_left:
             self._stored.read([Block((0,) * len(shape), values, False)])
         return values
 
@@ -107,13 +103,17 @@ class _Loading:
     def __init__(self, sharding: Sharding, ignore: Any) -> None:
         self.sharding, self.ignore = sharding, ignore
         self.tables: dict[str, Stored] = {}  # by the model's keys
-        self.missing: list[str] = []  # the modules of the tables that the files lack
+        # By their modules and Parameters, since an adapter may change the keys afterwards.
+        self.fills: list[tuple[Any, Stored]] = []
+        self.missing: set[nn.Module] = set()  # the files lack their tables
         self.used: list[Stored] = []
 
     def build(self, kind: Any, name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
         if refused := [option for option in _REFUSED if options.get(option) is not None]:
             raise ValueError(f"shardemb's from_pretrained doesn't take {refused[0]}")
-        if not hasattr(kind, "from_pretrained") or not hasattr(kind, "__mro__"):
+        if not hasattr(kind, "_model_mapping") and PreTrainedModel not in getattr(
+            kind, "__mro__", ()
+        ):
             raise TypeError(f"from_pretrained needs a model class of transformers, not {kind!r}")
         if not issubclass(kind, PreTrainedModel) and options.get("trust_remote_code"):
             hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
@@ -146,23 +146,23 @@ class _Loading:
         self.modules = find(model, self.ignore) | named_linears(model, self.sharding)
         own, ties = {f"{path}.weight" for path in self.modules}, model.all_tied_weights_keys
         tied = {key for pair in ties.items() if own.intersection(pair) for key in pair}
-        parts = _parts_of(model, config, stored, own | tied)
+        parts = parts_of(model, config.weight_mapping, stored, own | tied)
         for target, source in list(ties.items()):
-            if target in parts and source in parts:
-                if are_equal(parts[target][1], parts[source][1]):
-                    for key in parts.pop(target)[0]:
+            if {target, source} <= parts.keys() & tied:
+                if are_equal(parts[target].whole, parts[source].whole):
+                    for key in parts.pop(target).keys:
                         del stored[key]
                 else:  # transformers leaves such a pair untied too
                     del ties[target]
         self.keys = own | {key for pair in ties.items() if own.intersection(pair) for key in pair}
-        parts = {key: own for key, own in parts.items() if key in self.keys}
-        self.tables, self.used = (
-            {key: whole for key, (_, whole) in parts.items()},
-            [*stored.values()],
-        )
-        on_meta = {key for keys, _ in parts.values() for key in keys}
-        state = {key: _Lazy(entry, key in on_meta) for key, entry in stored.items()}
-        return type(model)._load_pretrained_model(model, state, None, config)
+        self.tables = {key: own.whole for key, own in parts.items() if key in self.keys}
+        self.used, left = [*stored.values()], {key for own in parts.values() for key in own.keys}
+        state = {key: _Lazy(entry, key in left) for key, entry in stored.items()}
+        report, offloaded = type(model)._load_pretrained_model(model, state, None, config)
+        for key in parts.keys() - self.keys - report.missing_and_mismatched():
+            tensor = model.get_parameter_or_buffer(key)
+            _leave_meta(tensor, _Lazy(parts[key].whole, False).to(None, tensor.dtype))
+        return report, offloaded
 
     def _finalize(self, model: Any, config: Any, report: Any) -> Any:
         """A table that the files lack, or have in another shape, stays on the meta device too."""
@@ -174,30 +174,29 @@ class _Loading:
             del vars(model)[_HOOKS[2]]
         for key, *_ in report.mismatched_keys:
             self.tables.pop(key, None)
-        loaded = {id(model.get_parameter(key)) for key in self.tables}
-        for path, module in self.modules.items():
-            if module.weight.is_meta:
-                awaiting_values.add(module)
-                self.missing += [path] * (id(module.weight) not in loaded)
-        for weight in {id(own.weight): own.weight for own in self.modules.values()}.values():
-            if weight.is_meta:
-                _leave_meta(weight)
+        self.fills = [(model.get_parameter(key), stored) for key, stored in self.tables.items()]
+        left = [module for module in self.modules.values() if module.weight.is_meta]
+        self.left = {module: module.weight for module in left}
+        self.missing = {own for own in left if all(own.weight is not p for p, _ in self.fills)}
+        for weight in {id(module.weight): module.weight for module in left}.values():
+            # One value for all its elements, since transformers goes on to ask for its device.
+            _leave_meta(weight, torch.zeros((), dtype=weight.dtype).expand(weight.shape))
         return report
 
-    def fill(self, model: nn.Module) -> None:
-        values = Contents(model).values
-        for key, stored in self.tables.items():
-            stored.read(spread_of(values[key].parameter).blocks)
+    def fill(self) -> None:
+        for weight, stored in self.fills:
+            if table_of(weight):
+                stored.read(spread_of(weight).blocks)
 
     def initialize_missing(self, model: Any) -> None:
         """Collective. As the model does it, which may be in a module above the table's."""
-        for path in self.missing:
-            names = path.split(".")
-            vars(model.get_submodule(path).weight).pop("_is_hf_initialized", None)
-            for end in range(len(names) + 1):
-                model.get_submodule(".".join(names[:end]))._is_hf_initialized = False
+        for module in self.missing:
+            vars(module.weight).pop("_is_hf_initialized", None)
+        for above in model.modules() if self.missing else ():
+            if not self.missing.isdisjoint(above.modules()):
+                above._is_hf_initialized = False
         if self.missing:
-            model.initialize_weights()
+            initialize_weights(model)
 
 
 class _Loaders:
@@ -218,39 +217,9 @@ class _Loaders:
         return list(map(self._loading.loader, found)) if is_several else self._loading.loader(found)
 
 
-def _leave_meta(weight: torch.Tensor) -> None:
-    """It gets one value for all its elements, since transformers goes on to ask for its device."""
-    zeros = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
-    vars(other := nn.Parameter(zeros, weight.requires_grad)).update(vars(weight))
-    torch.utils.swap_tensors(weight, other)
-
-
-def _parts_of(
-    model: Any, config: Any, stored: Mapping[str, Stored], wanted: set[str]
-) -> dict[str, tuple[list[str], Stored]]:
-    """For each `wanted` key of the model that the files have: the stored keys, and their whole."""
-    renamings = [own for own in config.weight_mapping if isinstance(own, WeightRenaming)]
-    converters = [own for own in config.weight_mapping if isinstance(own, WeightConverter)]
-    by_pattern = {pattern: own for own in converters for pattern in own.source_patterns}
-    state, prefix, found = model.state_dict(), model.base_model_prefix, dict[str, list[Any]]()
-    for key in sorted(stored, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, prefix, state)
-        if name not in state and key in state:
-            name, pattern = key, None
-        if name in wanted:
-            found.setdefault(name, []).append((key, pattern))
-    parts = {}
-    for name, sources in found.items():
-        if (converter := by_pattern.get(sources[0][1])) is None:
-            parts[name] = [key for key, _ in sources], stored[sources[0][0]]
-            continue
-        if [type(operation) for operation in converter.operations] != [Concatenate]:
-            raise ValueError(
-                f"the files keep the table {name!r} in a form that needs {converter.operations}, "
-                f"which can't be done in parts: give ignore=[{name.removesuffix('.weight')!r}]"
-            )
-        converter.force_cpu = False  # or the joined table would be moved off the meta device
-        sources.sort(key=lambda source: converter.source_patterns.index(source[1]))
-        keys = [key for key, _ in sources]
-        parts[name] = keys, joined([stored[key] for key in keys], converter.operations[0].dim, name)
-    return parts
+def _leave_meta(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """In place, so that its ties and its attributes stay."""
+    if isinstance(tensor, nn.Parameter):
+        values = nn.Parameter(values, values.is_floating_point())  # as transformers makes them
+    vars(values).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, values)

@@ -18,6 +18,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Chunk,
+    SplitModulelist,
     WeightConverter,
     apply_converters,
     revert_weight_conversion,
@@ -71,9 +73,16 @@ def save_pretrained(
 
 def is_saved_whole(model: nn.Module) -> bool:
     """Whether it is a model of transformers' whose own `save_pretrained` writes all its weights."""
-    has_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    has_adapter = bool(getattr(model, "peft_config", None))
     is_quantized = getattr(model, "hf_quantizer", None) is not None
     return isinstance(model, PreTrainedModel) and not has_adapter and not is_quantized
+
+
+class _Uncopied(torch.Tensor):
+    """Its parts stay views when transformers splits it, as it does a layer's experts."""
+
+    def contiguous(self, *_: Any, **__: Any) -> torch.Tensor:
+        return self
 
 
 class _Saving:
@@ -103,8 +112,17 @@ class _Saving:
                 state[key] = ties.setdefault(id(parameter), state[key])
         self.state = state = remove_tied_weights_from_state_dict(state, model)
         converters, groups = _reverse_converters(model), dict[tuple[str, bool], list[str]]()
+        splitters = (
+            c for c in converters if {*map(type, c.operations)} <= {Chunk, SplitModulelist}
+        )
+        splitting, self.only_split = (
+            {p for own in splitters for p in own.source_patterns},
+            set[str](),
+        )
         for key in state:
             name, pattern = apply_converters(key, converters)
+            if pattern in splitting:
+                self.only_split.add(key)
             groups.setdefault((key, False) if pattern is None else (name, True), []).append(key)
         self.groups = list(groups.values())
         self.converted = {
@@ -173,11 +191,14 @@ class _Saving:
     def _write_dense(self, wholes: Mapping[str, torch.Tensor]) -> None:
         (key, *_) = wholes
         if key in self.converted:
-            wholes = revert_weight_conversion(self.model, dict(wholes))
+            kind = _Uncopied if key in self.only_split else torch.Tensor
+            wholes = revert_weight_conversion(
+                self.model, {k: v.as_subclass(kind) for k, v in wholes.items()}
+            )
         else:
             wholes = dict.fromkeys(self.names[id(self.state[key])], wholes[key])
         for name, values in wholes.items():
-            self.writers[name].append(name, values)
+            self.writers[name].append(name, values.as_subclass(torch.Tensor))
 
     def _write_rows(self, key: str, first: int, band: torch.Tensor) -> None:
         for name in self.names[id(self.state[key])]:

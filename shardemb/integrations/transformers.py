@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -114,11 +115,10 @@ class ShardedTrainer(Trainer):
     def training_step(self, model: nn.Module, *args: Any, **options: Any) -> torch.Tensor:
         if not self._fuses_loss:
             return super().training_step(model, *args, **options)
+        step = functools.partial(super().training_step, model, *args, **options)
         with (fused := self._fused_loss()).installed():
-            loss = super().training_step(model, *args, **options)
-        if self._is_first_step:  # no optimizer has stepped yet
-            self._is_first_step = False
-            Group().together(lambda: fused.check_training(loss))
+            loss = fused.check_training(step) if self._is_first_step else step()
+        self._is_first_step = False
         return loss
 
     def prediction_step(
@@ -182,7 +182,8 @@ class ShardedTrainer(Trainer):
     def _save_all_but_weights(self, folder: str) -> None:
         if self.args.should_save:
             tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            for part in (tokenizer, getattr(self.model, "config", None)):
+            configs = (getattr(self.model, name, None) for name in ("config", "generation_config"))
+            for part in (tokenizer, *configs):
                 if part is not None and hasattr(part, "save_pretrained"):
                     part.save_pretrained(folder)
             torch.save(self.args, Path(folder, TRAINING_ARGS_NAME))

@@ -27,6 +27,7 @@ from shardemb.nn.convertible import (
 from shardemb.nn.embedding import SingleTable
 from shardemb.nn.module import ShardedModule
 from shardemb.nn.one_table import describe
+from shardemb.nn.tied_init import initialize_before_tying
 from shardemb.runtime.group import Group
 from shardemb.table.sharded_table import ShardedTable
 from shardemb.tensor.sharded import ShardedTensor
@@ -148,6 +149,7 @@ def parallelize(
             new._hold(specs[path], table, fusions.get(table), bool(static_shapes))
     if were_on_meta:
         _leave_meta(model)
+        initialize_before_tying(model)
     for module in were_on_meta:
         if type(module).reset_parameters is not SingleTable.reset_parameters:  # type: ignore[comparison-overlap]
             module.reset_parameters()

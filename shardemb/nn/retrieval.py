@@ -27,8 +27,12 @@ class _Retrieval(ShardedModule):
             rest["nestings"] = torch.cat([nested.offsets(), target.offsets().to(nested.device)])
         if is_jagged(exclude):
             exclude = exclude.contiguous()
-            is_padded = nested is not None and exclude.dim() > 2
-            exclude = exclude.values() if is_padded else (exclude.values(), exclude.offsets())
+            if nested is None or exclude.shape[0] != nested.shape[0]:
+                exclude = exclude.values(), exclude.offsets()
+            else:
+                exclude = (
+                    exclude.values() if exclude.dim() > 2 else _for_each_query(exclude, nested)
+                )
         if isinstance(exclude, (tuple, list)) and len(exclude) == 2:
             rest["exclude"], rest["offsets"] = exclude
         elif exclude is not None:
@@ -40,6 +44,16 @@ class _Retrieval(ShardedModule):
         if nested is None:
             return results
         return [nested_like(nested, own) if own.dim() else own for own in results]
+
+
+def _for_each_query(exclude: Any, queries: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ids and offsets by query, where all queries of a sequence pass over the same ids."""
+    ids, bounds, count = exclude.values(), exclude.offsets(), queries.values().shape[0]
+    sequences = torch.repeat_interleave(queries.offsets().diff(), output_size=count).to(ids.device)
+    lengths = bounds.diff()[sequences]
+    starts = lengths.cumsum(0) - lengths
+    shifts = (bounds[sequences] - starts).repeat_interleave(lengths)
+    return ids[torch.arange(shifts.shape[0], device=ids.device) + shifts], starts
 
 
 class TableRetrieval(_Retrieval):

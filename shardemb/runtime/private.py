@@ -212,6 +212,11 @@ def has_state_dict_hooks(module: nn.Module) -> bool:
     return bool(saving or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Those that follow its forward."""
+    return bool(module._forward_hooks)
+
+
 def copy_forward_hooks(source: nn.Module, target: nn.Module, memo: dict[int, Any]) -> None:
     for name, hooks in vars(source).items():
         if name.startswith(("_forward_hooks", "_forward_pre_hooks")):

@@ -74,9 +74,11 @@ def own_part(values: torch.Tensor, place: Place, device: torch.device) -> Sharde
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    values = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    values.view(tensor.shape).copy_(tensor.detach().to_dense())
-    return zlib.crc32(values.view(torch.uint8).numpy().data, zlib.crc32(str(tensor.shape).encode()))
+    total = zlib.crc32(str(tensor.shape).encode())
+    for band in tensor.detach().to_dense().reshape(-1).split(1 << 22):  # it may be a large layer
+        values = torch.empty(len(band), dtype=band.dtype, device="cpu").copy_(band)
+        total = zlib.crc32(values.view(torch.uint8).numpy().data, total)
+    return total
 
 
 def _broadcasts(operand: Any, place: Place) -> bool:

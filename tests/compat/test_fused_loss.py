@@ -109,6 +109,12 @@ class PenalisedInTraining(Penalised):
     always = False
 
 
+class Tempered(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None, **options):
+        logits = self.lm_head(self.model(input_ids)[0]) / (1 + self.training)
+        return transformers.modeling_outputs.CausalLMOutput(self.loss_function(logits, labels, 67))
+
+
 class OwnLoss(ShardedTrainer):
     def compute_loss(self, *args, **options):
         return super().compute_loss(*args, **options)
@@ -127,6 +133,9 @@ def test_what_would_give_another_loss_is_refused_by_name(on, tmp_path):
     refused("more than a scale and a soft cap", Clamped(config))
     refused("on a small batch", Penalised(config))
     refused("in training it reads its logits", PenalisedInTraining(config))
+    refused("in training it changes its logits", Tempered(config))
+    (hooked := build("llama")).lm_head.register_forward_hook(lambda *_: None)
+    refused("a forward hook", hooked)
     refused("label_smoothing_factor", settings={"label_smoothing_factor": 0.1})
     refused("compute_loss_func", compute_loss_func=print)
     refused("a compute_loss of its own", kind=OwnLoss)

@@ -4,11 +4,13 @@ import copy
 import os
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
 from language_models import LARGE_TABLES, build, saved, texts
 from safetensors.torch import load_file, save_file
+from support import peak_memory
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from trainers import assert_same, state_of, without_gathering
 from transformers import AutoModelForCausalLM as Auto
@@ -109,6 +111,7 @@ def test_a_model_from_the_meta_device_initialises_itself_without_gathering(on, n
         if any(table is own for own in shardemb.table_parameters(model)):
             expected = plain.get_parameter(key).std().item()
             assert torch.cat([table]).std().item() == pytest.approx(expected, rel=0.2)
+            assert table[0].any() == plain.get_parameter(key)[0].any()  # the padding, if any
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
     batch = texts(3)
     assert_same(model(**batch).loss, shardemb.unshard(model)(**batch).loss)
@@ -150,6 +153,56 @@ def test_a_table_of_another_size_is_refused_or_drawn_anew(on, tmp_path):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     up = "model.layers.0.mlp.up_proj.weight"
     assert torch.equal(model.get_parameter(up), build("llama").get_parameter(up))
+    with pytest.warns(UserWarning, match="grown from 67 to 500"):
+        shardemb.load(tmp_path, model, strict=False)
+    assert torch.equal(model.lm_head.weight[:67].clone(), build("llama").lm_head.weight)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+    ],
+)
+@on_ranks(2, kernels=["cpu"])
+def test_an_adapter_that_wraps_a_table_loads_and_is_saved_only_once_merged(on, options, tmp_path):
+    base, ids = saved(on, "phi", tmp_path / "base"), texts(2)["input_ids"]
+    config = peft.LoraConfig(init_lora_weights=False, **options)
+    if on.rank == 0:
+        peft.get_peft_model(Auto.from_pretrained(base), config).save_pretrained(tmp_path / "lora")
+    torch.distributed.barrier()
+    expected = Auto.from_pretrained(tmp_path / "lora")(ids).logits
+    assert_same(from_pretrained(Auto, tmp_path / "lora")(ids).logits, expected)
+    adapted = peft.PeftModel.from_pretrained(
+        model := from_pretrained(Auto, base), tmp_path / "lora"
+    )
+    with pytest.raises(TypeError, match="without adapters"):
+        save_pretrained(model, tmp_path / "merged")
+    save_pretrained(adapted.merge_and_unload(), tmp_path / "merged")
+    assert_same(Auto.from_pretrained(tmp_path / "merged")(ids).logits, expected)
+
+
+@on_ranks(1, kernels=["cpu"])
+def test_experts_and_tables_pass_without_a_second_copy(on, tmp_path):
+    sizes = {"moe_intermediate_size": 1 << 14, "num_experts": 64, "vocab_size": 2_000_000}
+    with torch.device("meta"):
+        plain = build(
+            "qwen4_exp",
+            num_hidden_layers=1,
+            layer_types=["linear_attention"],
+            tie_word_embeddings=True,
+            **sizes,
+        )
+    plain.to_empty(device="cpu").tie_weights()
+    plain.save_pretrained(tmp_path)
+    weights = sum(parameter.nbytes for parameter in plain.parameters())
+    del plain
+    with peak_memory() as loading:
+        model = from_pretrained(Auto, tmp_path)
+    with peak_memory() as saving:
+        save_pretrained(model, tmp_path)
+    assert weights > 300e6 and loading() < weights + 60e6 and saving() < 100e6
 
 
 @on_ranks(2, kernels=["cpu"])

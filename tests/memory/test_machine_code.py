@@ -10,9 +10,11 @@ from support import require
 
 from shardemb import _C
 
-# Moves, gathers and scatters touch only the lanes in their mask. Others, such as vextractf32x4,
-# fault on a lane that is masked off, which crashes on a row that ends where memory does.
-SAFE = re.compile(r"vmov(up[sd]|ap[sd]|dq[au]\d+|s[sd])|vp?(gather|scatter)\w+")
+# Moves, gathers, scatters, broadcasts, sums and products touch only the lanes in their mask.
+# Others, such as vextractf32x4, fault on a lane that is masked off, as past a table's last row.
+SAFE = re.compile(
+    r"vmov(up[sd]|ap[sd]|dq[au]\d+|s[sd])|vp?(gather|scatter)\w+|vbroadcasts[sd]|v(add|mul)p[sd]"
+)
 MASKED_ACCESS = re.compile(r"\t(v\w+) [^\n]*\([^\n]*\{%k[1-7]\}")
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from op_cases import retrieve, train_keyed, train_offloaded
 from protected import AgainstProtectedPages, kernel_ops
+from reference import OwnAdam
 from workers import on_ranks
 
 import shardemb
@@ -16,6 +17,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 # They leave a part of a 128-, 256- or 512-bit register, alone and after one or many whole ones.
 WIDTHS = [1, 3, 5, 9, 17, 31, 70, 133]
 OPTIMIZERS = [optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.SparseAdam]
+OPTIMIZERS += [optim.RowwiseAdam, optim.FTRL, functools.partial(OwnAdam, eps=0.1)]
 ROWS = 4
 
 
@@ -60,7 +62,9 @@ def jobs_for(dtype, group, sharding):
 def train(module, tables):
     module.reset_parameters()
     for kind in OPTIMIZERS:
-        optimizer = kind(module.parameters(), lr=0.1, weight_decay=0.1)
+        optimizer = kind(
+            module.parameters(), lr=0.1, **{"l1" if kind is optim.FTRL else "weight_decay": 0.1}
+        )
         backward(module, tables)
         shardemb.clip_grad_norm_(module.parameters(), 1.0)
         if kind is optim.SGD:

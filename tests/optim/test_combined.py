@@ -95,7 +95,7 @@ def test_refusals():
     with pytest.raises(ValueError, match=r"sizes \[3\], not \[1, 2\]"):
         combined(model).load_state_dict(adagrad(Model()).state_dict())
     state = torch.optim.Adagrad(Model().table.parameters(), lr_decay=0.1).state_dict()
-    with pytest.raises(ValueError, match="don't support lr_decay"):
+    with pytest.raises(ValueError, match="doesn't support lr_decay"):
         combined(model).parts[0].load_state_dict(state)
 
 

@@ -126,6 +126,10 @@ def test_nested_queries_targets_and_exclusions(on):
         places = table.rank(query, target, exclude=exclude).values()
         assert torch.equal(places, table.rank(flat, ids + 1, exclude=seen))
     assert torch.equal(table.topk(flat, 3, exclude=exclude)[1], expected)
+    by_sequence = nested(torch.arange(17, device=on.device), [8, 1, 8])
+    own = torch.stack([torch.arange(8) + (0 if at < 2 else 9) for at in range(len(ids))])
+    expected = table.topk(flat, 13, exclude=own.to(on.device))[1]
+    assert torch.equal(table.topk(query, 13, exclude=by_sequence)[1].values(), expected)
     with pytest.raises(ValueError, match="not nested as the query is"):
         table.cross_entropy(query, nested(ids, lengths[::-1]) if on.rank == 0 else target)
 

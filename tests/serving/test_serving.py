@@ -349,7 +349,7 @@ def test_errors_reach_every_rank_and_leave_the_old_file_whole(on, tmp_path):
         (TypeError, r"has \['indices'\] beside", lambda: shardemb.unshard(large, quantize="int8")),
         (TypeError, "must be an nn.Module", lambda: shardemb.export(odd, path)),
         (ValueError, "must name a file", lambda: shardemb.export(f"{tmp_path}/new/", odd)),
-        (ValueError, "is a file", lambda: shardemb.load(path, odd)),
+        (KeyError, "doesn't match the model", lambda: shardemb.load(path, sparse)),
         (TypeError, "not 'graph'", lambda: shardemb.export(path, sparse)),
         (IsADirectoryError, "it is a folder", lambda: shardemb.export(tmp_path, odd)),
         (OSError, "can't export to", lambda: shardemb.export(path / "below a file", odd)),

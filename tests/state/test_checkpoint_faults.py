@@ -97,8 +97,7 @@ def test_other_files_at_the_path_are_never_touched(tmp_path):
     before = {file: file.read_bytes() for file in foreign.iterdir()}
     with pytest.raises(FileExistsError, match="is not shardemb's"):
         shardemb.save(foreign, filled(1))
-    with pytest.raises(ValueError, match="not written by shardemb.save"):
-        shardemb.load(foreign, filled(1))
+    assert shardemb.load(foreign, model := filled(3)) is None and (model.weight == 1).all()
     assert {file: file.read_bytes() for file in foreign.iterdir()} == before
 
 

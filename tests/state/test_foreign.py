@@ -4,9 +4,7 @@ import argparse
 import json
 import os
 import random
-import re
 import zipfile
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,6 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from reference import random_sharding
 from safetensors.torch import save_file
+from support import peak_memory
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from workers import on_ranks
@@ -293,14 +292,9 @@ def test_a_large_table_is_read_in_parts(kind, tmp_path):
     table = shardemb.Embedding(400_000, 64, dtype=torch.bfloat16)
     shardemb.load(path, table)  # so that all is imported
     table.weight.data.zero_()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident("VmRSS")
-    shardemb.load(path, table)
-    assert resident("VmHWM") - before < 40e6 and table.weight.min() == 1
-
-
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    with peak_memory() as peak:
+        shardemb.load(path, table)
+    assert peak() < 40e6 and table.weight.min() == 1
 
 
 def test_state_goes_only_to_its_own_rule_and_past_a_copy_that_is_left_out(tmp_path):

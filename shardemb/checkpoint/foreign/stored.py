@@ -114,10 +114,9 @@ class Stored(NamedTuple):
     def _lies_as(self, target: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> bool:
         """Whether a band's bytes are the target's, so that they can be read straight into it."""
         is_plain = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
-        form = target.dtype, target.shape, target.stride()
-        return (
-            is_plain and form == (self.dtype, tuple(sizes), tuple(strides)) and target.numel() > 1
-        )
+        steps = zip(sizes, strides, target.stride(), strict=True)
+        is_alike = all(size == 1 or ours == theirs for size, ours, theirs in steps)
+        return is_plain and is_alike and (target.dtype, target.shape) == (self.dtype, tuple(sizes))
 
     def whole(self) -> torch.Tensor:
         values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -180,6 +179,24 @@ def joined(parts: Sequence[Stored], dim: int, name: str) -> Stored:
         at += part.shape[dim]
     shape[dim] = at
     return Stored(tuple(shape), parts[0].dtype, chunks)
+
+
+def stacked(parts: Sequence[Stored], dim: int, name: str) -> Stored:
+    """As `torch.stack` would join them."""
+    dim %= len(parts[0].shape) + 1
+
+    def with_one(numbers: Sequence[int], one: int) -> tuple[int, ...]:
+        return *numbers[:dim], one, *numbers[dim:]
+
+    def widened(chunk: Chunk) -> Chunk:
+        def locate() -> Raw:
+            raw = chunk.locate()
+            return raw._replace(strides=with_one(raw.strides, 1))
+
+        return Chunk(with_one(chunk.offsets, 0), with_one(chunk.sizes, 1), locate)
+
+    layers = [Stored(with_one(p.shape, 1), p.dtype, list(map(widened, p.chunks))) for p in parts]
+    return joined(layers, dim, name)
 
 
 def are_equal(first: Stored, second: Stored) -> bool:
