@@ -15,10 +15,12 @@ LOCAL_GPUS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>
 TORCH_CUDA_ARCH_LIST ?= $(sort 8.0 9.0 $(LOCAL_GPUS))
 # Without cached bytecode, each of the tests' many processes would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
+# Most modules of torch and the trainers are never imported, and compiling them all takes minutes.
+INSTALL = pip install --no-compile
 
 # In place, and in a build folder that lasts, so that a second build is incremental.
 install = PATH="$(abspath $(1))/bin:$$PATH" SHARDEMB_BUILD_DIR=$(1)/build \
-	TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" $(1)/bin/pip install --no-build-isolation -e ".[$(2)]"
+	TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" $(1)/bin/$(INSTALL) --no-build-isolation -e ".[$(2)]"
 
 .PHONY: demo test test-slow test-shared test-long compat lint format sanitize bench bench-quick \
 	install-check gpu-check gpu-bundle gpu-rehearsal clean
@@ -71,7 +73,7 @@ gpu-check:
 # $(GPU_PYTHON) is of the GPU machine's version. Its environment borrows the torch of $(VENV).
 gpu-bundle: $(VENV)/ready
 	$(GPU_PYTHON) -m venv --clear build/gpu-python
-	build/gpu-python/bin/pip install -q $(BUILD_TOOLS)
+	build/gpu-python/bin/$(INSTALL) -q $(BUILD_TOOLS)
 	SHARDEMB_CUDA=1 SHARDEMB_BUILD_DIR=build/gpu-wheel-$(notdir $(GPU_PYTHON)) \
 		TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" \
 		$(VENV)/bin/python tools/gpu_bundle.py build/gpu-python/bin/python
@@ -84,7 +86,7 @@ clean:
 
 $(VENV)/ready:
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install "$(TORCH)" $(BUILD_TOOLS)
+	$(VENV)/bin/$(INSTALL) "$(TORCH)" $(BUILD_TOOLS)
 	touch $@
 
 $(VENV)/installed: $(VENV)/ready $(SOURCES)
@@ -94,7 +96,7 @@ $(VENV)/installed: $(VENV)/ready $(SOURCES)
 # A later torch may move one of the private names that shardemb uses.
 $(NEWEST)/ready:
 	$(PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/pip install torch==2.14.1 numpy tqdm xxhash safetensors
+	$(NEWEST)/bin/$(INSTALL) torch==2.14.1 numpy tqdm xxhash safetensors
 	touch $@
 
 # It sees the packages of $(VENV), behind its own, and so needs no second torch or build.
@@ -102,17 +104,17 @@ packages = $$($(1)/bin/python -c "import sysconfig; print(sysconfig.get_path('pu
 $(COMPAT)/ready: $(wildcard tests/compat/*.txt) | $(VENV)/installed
 	$(PYTHON) -m venv $(COMPAT)
 	echo "import site; site.addsitedir('$(call packages,$(VENV))')" > "$(call packages,$(COMPAT))/base.pth"
-	$(COMPAT)/bin/pip install -r tests/compat/requirements.txt
-	$(COMPAT)/bin/pip install --no-deps -r tests/compat/requirements-alone.txt
+	$(COMPAT)/bin/$(INSTALL) -r tests/compat/requirements.txt
+	$(COMPAT)/bin/$(INSTALL) --no-deps -r tests/compat/requirements-alone.txt
 	touch $@
 
 # FBGEMM is built for one torch, and TorchRec would otherwise replace its CPU wheel.
 FBGEMM ?= $(if $(shell command -v nvidia-smi),fbgemm-gpu,fbgemm-gpu-cpu)==1.9.0
 $(PEERS)/ready:
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install torch==2.14.1 $(BUILD_TOOLS) $(FBGEMM) \
+	$(PEERS)/bin/$(INSTALL) torch==2.14.1 $(BUILD_TOOLS) $(FBGEMM) \
 		tensordict torchmetrics==1.0.3 pyre-extensions tqdm iopath
-	$(PEERS)/bin/pip install --no-deps torchrec==1.9.2
+	$(PEERS)/bin/$(INSTALL) --no-deps torchrec==1.9.2
 	touch $@
 
 $(PEERS)/installed: $(PEERS)/ready $(SOURCES)

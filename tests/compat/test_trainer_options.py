@@ -35,7 +35,7 @@ def test_a_checkpoint_has_the_tokenizer_the_config_and_the_arguments(on, tmp_pat
             trainer.train()
             trainer.accelerator.wait_for_everyone()
         files.append(set(os.listdir(folder / "checkpoint-2")))
-    assert files[0] - files[1] == {"model.safetensors", "optimizer.pt", "generation_config.json"}
+    assert files[0] - files[1] == {"model.safetensors", "optimizer.pt"}
     with pytest.raises(OSError, match="model.safetensors"):
         GPT2LMHeadModel.from_pretrained(folder / "checkpoint-2")
 
