@@ -1,6 +1,7 @@
-"""Small trainings, whose files are kept in data/format_1 and data/format_2 as releases wrote them.
+"""Small trainings, whose files are kept in data/format_N as releases wrote them.
 
 Commit bde8a61 wrote the first folder and 13ef231 the second. Both called themselves 0.1.0.
+Release 0.2 wrote the third.
 The stored pickles name the modules below by class and attribute, so keep those names.
 """
 
@@ -305,6 +306,13 @@ WRAPPED = {
     "unused": ("combined", {"find_unused_parameters": True}),
 }
 
+# Format 3 has a checkpoint of these from two ranks, and exports with a delta from each.
+DAILY = ["collection", "keyed_row", "head", "combined"]
+
+
+def export_name(kind, case, form):
+    return f"{kind}_{case}_{form or 'float'}.safetensors"
+
 
 def _filled(model):
     for parameter in model.parameters():
@@ -342,6 +350,22 @@ def expected_state(case, steps):
     if CASES[case].plain:
         return unsharded(case, steps).state_dict()
     return torch.load(DATA / "format_2/unbroken_runs.pt")[case][steps]
+
+
+def assert_state(case, state, steps):
+    # Float32's tolerances, since those of bfloat16 would hide another stochastic rounding.
+    expected, options = expected_state(case, steps), {"rtol": 1.3e-6, "atol": 1e-5}
+    torch.testing.assert_close(state, expected, **options, msg=lambda text: f"{case}: {text}")
+
+
+def assert_trains_on(case, model, optimizers):
+    assert_state(case, shardemb.full_state_dict(model), RECORDED_STEPS)
+    train(case, model, optimizers, range(RECORDED_STEPS, ALL_STEPS))
+    assert_state(case, shardemb.full_state_dict(model), ALL_STEPS)
+
+
+def another_layout(case):
+    return "row" if CASES[case].layout == "column" else "column"
 
 
 def initial_values(sharding):
@@ -391,3 +415,8 @@ def values():
 def planned_tables():
     """Those of format 2's plan file, which is for two ranks."""
     return [Table("a", 7, 4), Table("b", 5000, 8), KeyedTable("user", 4, expected_keys=2048)]
+
+
+def offloading_plan():
+    grids = {"a": Grid([7], [4], None), "b": Grid([2500, 2500], [8], [[0], [1]])}
+    return shardemb.Plan(grids, 2, offloaded=["b"])

@@ -102,6 +102,9 @@ class _Lazy:
 class _Loading:
     def __init__(self, sharding: Sharding, ignore: Any) -> None:
         self.sharding, self.ignore = sharding, ignore
+        self.modules: dict[str, Any] = {}  # those that will be converted, by their paths
+        self.keys: set[str] = set()  # of their weights, and of those tied to them
+        self.left: dict[nn.Module, Any] = {}  # the weights that stayed on meta
         self.tables: dict[str, Stored] = {}  # by the model's keys
         # By their modules and Parameters, since an adapter may change the keys afterwards.
         self.fills: list[tuple[Any, Stored]] = []

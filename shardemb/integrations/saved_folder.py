@@ -7,7 +7,7 @@ import functools
 import json
 import os
 import re
-import tempfile
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,25 +16,21 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
-    Chunk,
-    SplitModulelist,
-    WeightConverter,
-    apply_converters,
     revert_weight_conversion,
 )
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from shardemb.checkpoint.contents import Contents
 from shardemb.checkpoint.drift import checksums_of, refuse_drift
 from shardemb.checkpoint.names import finish_lookups, group_of, is_spread, whole_of
 from shardemb.checkpoint.safetensors_file import Writer, replacing
+from shardemb.integrations.folder_plan import FolderPlan
 from shardemb.runtime import wrappers
 from shardemb.table.sharded_table import ShardedTable
 from shardemb.table.storage import Form
 
+_UNFINISHED = ".shardemb.partial"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
@@ -66,9 +62,9 @@ def save_pretrained(
         checksums = group.together(lambda: job.inspect(facts), facts)
         refuse_drift(job.contents, checksums)
         job.on_rank_0(lambda: job.open(opened, Path(folder), max_shard_size))
-        for keys in job.groups:
+        for keys in job.plan.groups:
             job.write(keys)
-        job.on_rank_0(job.finish)
+        job.on_rank_0(lambda: job.finish(Path(folder)))
 
 
 def is_saved_whole(model: nn.Module) -> bool:
@@ -88,93 +84,46 @@ class _Uncopied(torch.Tensor):
 class _Saving:
     def __init__(self, model: Any) -> None:
         self.model, self.group = model, group_of(model)
+        self.contents: Contents
+        self.plan: FolderPlan
+        self.files, self.writers = contextlib.ExitStack(), dict[str, Writer]()
 
     def inspect(self, facts: dict[str, object]) -> dict[str, int]:
-        """Transformers' own conversions give the files' keys and shapes, from tensors on meta."""
-        model = self.model
-        if not is_saved_whole(model):
+        if not is_saved_whole(self.model):
             raise TypeError(
                 f"save_pretrained takes a PreTrainedModel without adapters or quantization, unlike "
-                f"this {type(model).__name__}: merge them, or use shardemb.save"
+                f"this {type(self.model).__name__}: merge them, or use shardemb.save"
             )
-        self.contents = contents = Contents(model)
-        facts.update(contents.facts())
-        left_out, state = model._keys_to_ignore_on_save or (), {}
-        for key, value in contents.values.items():
-            if isinstance(value, ShardedTable):
-                value.allow("matrix")
-                value = value.parameter
-            if key not in left_out:
-                state[key] = torch.empty(value.shape, dtype=value.dtype, device="meta")
-        ties: dict[int, torch.Tensor] = {}
-        for key, parameter in model.named_parameters(remove_duplicate=False):
-            if key in state:
-                state[key] = ties.setdefault(id(parameter), state[key])
-        self.state = state = remove_tied_weights_from_state_dict(state, model)
-        converters, groups = _reverse_converters(model), dict[tuple[str, bool], list[str]]()
-        splitters = (
-            c for c in converters if {*map(type, c.operations)} <= {Chunk, SplitModulelist}
-        )
-        splitting, self.only_split = (
-            {p for own in splitters for p in own.source_patterns},
-            set[str](),
-        )
-        for key in state:
-            name, pattern = apply_converters(key, converters)
-            if pattern in splitting:
-                self.only_split.add(key)
-            groups.setdefault((key, False) if pattern is None else (name, True), []).append(key)
-        self.groups = list(groups.values())
-        self.converted = {
-            key for (_, is_converted), keys in groups.items() if is_converted for key in keys
-        }
-        self.stored = revert_weight_conversion(model, dict(state))
-        # The names of each tensor that is stored as it is or in views, which are a table's parts.
-        self.names: dict[int, list[str]] = {}
-        for name, values in self.stored.items():
-            self.names.setdefault(id(values if values._base is None else values._base), []).append(
-                name
-            )
-        for key in (key for key in state if isinstance(contents.values[key], ShardedTable)):
-            parts, whole = (
-                [self.stored[name] for name in self.names.get(id(state[key]), ())],
-                state[key],
-            )
-            are_rows = all(p.is_contiguous() and p.shape[1:] == whole.shape[1:] for p in parts)
-            if not are_rows or sum(map(len, parts)) != len(whole):
-                raise ValueError(
-                    f"the files would keep {key!r} in another form than rows: use unshard"
-                )
-        return checksums_of(contents)
+        self.contents = Contents(self.model)
+        facts.update(self.contents.facts())
+        self.plan = FolderPlan(self.model, self.contents.values)
+        return checksums_of(self.contents)
 
     def on_rank_0(self, work: Callable[[], object]) -> None:
         """Collective, so that all ranks raise its error."""
         self.group.together(lambda: work() if self.group.rank == 0 else None)
 
     def open(self, opened: contextlib.ExitStack, folder: Path, max_shard_size: int | str) -> None:
-        forms = {name: Form(own.dtype, own.shape) for name, own in self.stored.items()}
+        forms = {name: Form(own.dtype, own.shape) for name, own in self.plan.stored.items()}
         split = split_state_dict_into_shards_factory(
             forms,
             get_storage_size=lambda form: form.nbytes,
             filename_pattern="model{suffix}.safetensors",
             max_shard_size=max_shard_size,
         )
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder = folder
-        self.new = Path(opened.enter_context(tempfile.TemporaryDirectory(".partial", ".", folder)))
-        self.model.save_pretrained(self.new, state_dict={})
+        new = folder / _UNFINISHED
+        shutil.rmtree(new, ignore_errors=True)  # what a killed job left
+        new.mkdir(parents=True)
+        opened.callback(shutil.rmtree, new, ignore_errors=True)
+        self.model.save_pretrained(new, state_dict={})
         if split.is_sharded:
             about = {"total_parameters": self.model.num_parameters(), **split.metadata}
             index = {"metadata": about, "weight_map": split.tensor_to_filename}
-            (self.new / SAFE_WEIGHTS_INDEX_NAME).write_text(
-                json.dumps(index, indent=2, sort_keys=True)
-            )
-        self.files, self.writers = opened.enter_context(contextlib.ExitStack()), dict[str, Writer]()
+            (new / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
+        opened.enter_context(self.files)
         for file, names in split.filename_to_tensors.items():
             own = {name: forms[name] for name in names}
-            writer = Writer(
-                self.files.enter_context(replacing(self.new / file)), own, {"format": "pt"}
-            )
+            writer = Writer(self.files.enter_context(replacing(new / file)), own, {"format": "pt"})
             self.writers |= dict.fromkeys(names, writer)
 
     def write(self, keys: list[str]) -> None:
@@ -190,36 +139,27 @@ class _Saving:
 
     def _write_dense(self, wholes: Mapping[str, torch.Tensor]) -> None:
         (key, *_) = wholes
-        if key in self.converted:
-            kind = _Uncopied if key in self.only_split else torch.Tensor
+        if key in self.plan.converted:
+            kind = _Uncopied if key in self.plan.only_split else torch.Tensor
             wholes = revert_weight_conversion(
                 self.model, {k: v.as_subclass(kind) for k, v in wholes.items()}
             )
         else:
-            wholes = dict.fromkeys(self.names[id(self.state[key])], wholes[key])
+            wholes = dict.fromkeys(self.plan.names_of(key), wholes[key])
         for name, values in wholes.items():
             self.writers[name].append(name, values.as_subclass(torch.Tensor))
 
     def _write_rows(self, key: str, first: int, band: torch.Tensor) -> None:
-        for name in self.names[id(self.state[key])]:
-            part = self.stored[name]
+        for name in self.plan.names_of(key):
+            part = self.plan.stored[name]
             start = part.storage_offset() // max(1, part.shape[1]) - first
             self.writers[name].append(name, band[max(0, start) : max(0, start + len(part))])
 
-    def finish(self) -> None:
+    def finish(self, folder: Path) -> None:
         self.files.close()
-        written = os.listdir(self.new)
+        written = os.listdir(new := folder / _UNFINISHED)
         # The index comes last, so that it never names a file that isn't there.
         for name in sorted(written, key=lambda name: name == SAFE_WEIGHTS_INDEX_NAME):
-            os.replace(self.new / name, self.folder / name)
-        for name in filter(_WEIGHTS.fullmatch, set(os.listdir(self.folder)).difference(written)):
-            (self.folder / name).unlink()
-
-
-def _reverse_converters(model: Any) -> list[Any]:
-    """Those that `revert_weight_conversion` applies."""
-    if (conversions := getattr(model, "_weight_conversions", None)) is None:
-        conversions = get_model_conversion_mapping(model, add_legacy=False)
-    return [
-        own.reverse_transform() for own in conversions[::-1] if isinstance(own, WeightConverter)
-    ]
+            os.replace(new / name, folder / name)
+        for name in filter(_WEIGHTS.fullmatch, set(os.listdir(folder)).difference(written)):
+            (folder / name).unlink()

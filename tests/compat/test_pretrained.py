@@ -213,6 +213,9 @@ def test_what_cannot_be_loaded_or_saved_is_named_and_old_files_stay(on, tmp_path
     with pytest.raises(TypeError, match="takes a PreTrainedModel"):
         save_pretrained(torch.nn.Sequential(model), tmp_path)
     before = sorted(os.listdir(tmp_path))
+    torch.distributed.barrier()
+    if on.rank == 0:  # as a killed job leaves it
+        (tmp_path / ".shardemb.partial/model.safetensors").mkdir(parents=True)
     full = mock.patch(
         "shardemb.checkpoint.safetensors_file.Writer.append", side_effect=OSError("full")
     )

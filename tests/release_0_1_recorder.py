@@ -1,4 +1,4 @@
-"""Records data/format_2. With commit 13ef231 on PYTHONPATH: `python released_recorder.py FOLDER`.
+"""Records data/format_2. With 13ef231 on PYTHONPATH: `python release_0_1_recorder.py FOLDER`.
 
 It calls what only that release has, so no test imports it. At that commit, released.py has the
 recorder of data/format_1.

@@ -1,4 +1,4 @@
-"""What earlier releases wrote still loads, and trains on as the unsharded model does."""
+"""What release 0.1 wrote still loads, and trains on as the unsharded model does."""
 
 import copy
 import pickle
@@ -9,7 +9,14 @@ import released
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from released import ALL_STEPS, CASES, CASES_OF, RECORDED_STEPS
+from released import (
+    ALL_STEPS,
+    CASES_OF,
+    RECORDED_STEPS,
+    another_layout,
+    assert_state,
+    assert_trains_on,
+)
 from support import ROOT
 from workers import on_ranks
 
@@ -18,22 +25,6 @@ from shardemb import Grid, migrate
 
 FORMAT = {version: released.DATA / f"format_{version}" for version in CASES_OF}
 both_formats = pytest.mark.parametrize("version", FORMAT)
-
-
-def assert_state(case, state, steps):
-    # Float32's tolerances, since those of bfloat16 would hide another stochastic rounding.
-    expected, options = released.expected_state(case, steps), {"rtol": 1.3e-6, "atol": 1e-5}
-    torch.testing.assert_close(state, expected, **options, msg=lambda text: f"{case}: {text}")
-
-
-def assert_trains_on(case, model, optimizers):
-    assert_state(case, shardemb.full_state_dict(model), RECORDED_STEPS)
-    released.train(case, model, optimizers, range(RECORDED_STEPS, ALL_STEPS))
-    assert_state(case, shardemb.full_state_dict(model), ALL_STEPS)
-
-
-def another_layout(case):
-    return "row" if CASES[case].layout == "column" else "column"
 
 
 def test_the_keyed_samples_have_keys_that_wait_and_are_stored_later():
