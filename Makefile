@@ -64,7 +64,7 @@ bench-quick: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/run.py --quick $(ARGS)
 
 install-check: $(VENV)/installed $(NEWEST)/ready
-	$(VENV)/bin/python tools/check_install.py $(abspath $(NEWEST))/bin/python
+	$(VENV)/bin/python tools/check_install.py $(ARGS) $(abspath $(NEWEST))/bin/python
 
 # Offline, with the torch that $(PYTHON) already has.
 gpu-check:

@@ -64,7 +64,7 @@ def on_ranks(*sizes, kernels=EVERYWHERE):
                 backend,
                 id=f"{size}ranks-{backend}",
                 marks=[pytest.mark.ranks] * (size > 1)
-                + [pytest.mark.larger] * _is_larger(size, sizes)
+                + [pytest.mark.larger] * _is_larger(size, sizes, backend)
                 + [pytest.mark.sanitize] * (size == 1 and backend in emulated),
             )
             for size in sizes
@@ -76,9 +76,10 @@ def on_ranks(*sizes, kernels=EVERYWHERE):
     return decorate
 
 
-def _is_larger(size, sizes):
-    """Whether the test has a smaller group of several ranks."""
-    return any(1 < other < size for other in sizes)
+def _is_larger(size, sizes, backend=None):
+    """Whether the test has a smaller group. One rank counts only on the slow simulated device."""
+    least = 1 if backend == "simulated" else 2
+    return any(least <= other < size for other in sizes)
 
 
 def _kernels_for(size, sizes, kernels):

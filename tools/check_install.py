@@ -4,9 +4,9 @@ It builds an sdist, and from that a wheel without CUDA; installs the wheel with 
 installs from a git URL with nvcc, if there is one, for the default GPU architectures. Each
 environment borrows this Python's torch.
 The GPU check starts from a bundle of that wheel, in an environment that has only torch and numpy.
-Further Pythons, given as arguments, try the same wheel beside their own torch.
 """
 
+import argparse
 import importlib.metadata
 import os
 import shutil
@@ -89,12 +89,12 @@ def start_from_a_bundle(source: Path, wheel: Path, folder: Path) -> None:
     run(python, "-c", f"import {', '.join(trainers)}", cwd=folder, PYTHONPATH=path)
 
 
-def train(python: Path, folder: Path, cuda: bool) -> None:
+def train(python: Path, folder: Path, architectures: str = "") -> None:
     info = run(python, "-m", "shardemb", "info", cwd=folder)
     where = run(python, "-c", "import shardemb; print(shardemb.__path__[0])", cwd=folder).strip()
     print(info)
     if (
-        ("sm_75 sm_80 sm_86 sm_90" in info) != cuda
+        ((architectures or "sm_") in info) != bool(architectures)
         or not (Path(where) / "py.typed").exists()
         or str(ROOT) in where
     ):
@@ -107,6 +107,14 @@ def train(python: Path, folder: Path, cuda: bool) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pythons", nargs="*", help="they try the wheel beside their own torch")
+    parser.add_argument(
+        "--ends", action="store_true", help="only the oldest and newest default GPU architectures"
+    )
+    options = parser.parse_args()
+    chosen = {"TORCH_CUDA_ARCH_LIST": "7.5 12.0+PTX"} if options.ends else {}
+    expected = "sm_75 sm_120" if options.ends else "sm_75 sm_80 sm_86 sm_90"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         run("git", "clone", ROOT, "source", cwd=folder)
@@ -119,7 +127,7 @@ def main() -> None:
         run(python, "-m", "pip", "wheel", "--no-deps", sdist, cwd=folder, SHARDEMB_CUDA="0")
         (wheel,) = folder.glob("*.whl")
         run(python, "-m", "pip", "install", wheel, cwd=folder)
-        train(python, folder, cuda=False)
+        train(python, folder)
         run(python, "-m", "shardemb", "info", cwd=folder / "source")
         start_from_a_bundle(folder / "source", wheel, folder)
         print(
@@ -134,15 +142,23 @@ def main() -> None:
             )
         )
 
-        for number, lender in enumerate([sys.executable, *sys.argv[1:]]):
+        for number, lender in enumerate([sys.executable, *options.pythons]):
             python = environment_beside(lender, folder / f"uv{number}")
             uv = sys.executable, "-m", "uv", "pip", "install", "--no-deps", "--python", python
             run(*uv, wheel, cwd=folder)
-            train(python, folder, cuda=False)
+            train(python, folder)
 
         python = environment_beside(sys.executable, folder / "git")
-        run(python, "-m", "pip", "install", f"git+{(folder / 'source').as_uri()}", cwd=folder)
-        train(python, folder, cuda=shutil.which("nvcc") is not None)
+        run(
+            python,
+            "-m",
+            "pip",
+            "install",
+            f"git+{(folder / 'source').as_uri()}",
+            cwd=folder,
+            **chosen,
+        )
+        train(python, folder, expected if shutil.which("nvcc") else "")
     print("every installation trains")
 
 
