@@ -115,14 +115,14 @@ class GradientSum:
         return commit
 
     def count_touched(self, tables: list[int]) -> list[int]:
-        """The touched rows of each shard of the tables, and 0 for other shards. It reads them."""
+        """How many rows each shard has touched, or 0 outside `tables`. It waits for the device."""
         return self._touched_rows(tables, memory.empty)
 
     def coalesce_into(
-        self, tables: list[int], ids: list[torch.Tensor], sums: list[torch.Tensor]
+        self, tables: list[int], ids: list[torch.Tensor], sums: list[torch.Tensor], scale: float
     ) -> None:
-        """For each shard: its touched rows, rising, and their averaged gradients."""
-        self._run(ops.coalesce, tables, None, ids, sums, self.shards.scale, keep=None, exact=True)
+        """For each shard: its touched rows, rising, and their summed gradients times `scale`."""
+        self._run(ops.coalesce, tables, None, ids, sums, scale, keep=None, exact=True)
 
     def copy_rows(
         self,
@@ -341,7 +341,7 @@ class GradientSum:
             allocate((count, shard.width), shards.sum_dtype_of(shard), shards.device)
             for count, shard in zip(room, shards.local, strict=True)
         ]
-        self._run(ops.coalesce, tables, None, ids, sums, scale, keep=None, exact=True)
+        self.coalesce_into(tables, ids, sums, scale)
         return ids, sums
 
 

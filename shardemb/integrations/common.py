@@ -21,9 +21,14 @@ from shardemb.tensor.sharded import Sharded, whole_behind
 TRANSFORMERS = "transformers==5.27.1"
 
 
+def output_layer(model: Any) -> Any:
+    """That of a model of transformers', or None."""
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
 def with_head_by_row(model: nn.Module, sharding: Sharding, ignore: Any = ()) -> Sharding:
     """For "auto". All rows of an output layer are scored, which suits a cut by row."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    head = output_layer(model)
     if not isinstance(sharding, str) or sharding != "auto" or head is None:
         return sharding
     weight = getattr(head, "weight", None)

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from shardemb.integrations.common import output_layer
 from shardemb.nn.table_view import readers_of
 from shardemb.runtime import private, wrappers
 from shardemb.table.sharded_table import table_of
@@ -38,7 +39,7 @@ def language_model(model: nn.Module) -> Any:
 def head_of(model: Any) -> Any:
     """Raises ValueError unless the model has a plain output layer, and the usual causal loss."""
     model = language_model(model)
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head = output_layer(model)
     if head is None:
         raise refusal(model, "it has no output embeddings")
     if type(head).forward is not nn.Linear.forward or "forward" in vars(head):

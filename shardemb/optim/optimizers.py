@@ -51,7 +51,7 @@ class _AnyAdagrad(FusedOptimizer):
         super().__init__(params, options | {"initial_accumulator_value": initial_accumulator_value})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """The kernel takes a sum of 0 for the initial value, so this is only to be seen."""
+        """The kernel reads a sum of 0 as the initial value. The fill makes `state` show it too."""
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         for parameter in group["params"] if group["initial_accumulator_value"] else ():

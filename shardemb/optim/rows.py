@@ -117,11 +117,8 @@ class RowOptimizer(TableOptimizer):
             )
         if skip is not None and skip.item():
             return NoneType
-        total, state, names = (
-            part.engine.pending.total,
-            self._state_of(shards, tables),
-            self.state_names,
-        )
+        total, names = part.engine.pending.total, self.state_names
+        state = self._state_of(shards, tables)
         chunks = _chunks(total, tables, torch.stack(state[: len(tables)]).tolist())
         places = {table: at for at, table in enumerate(tables)}
 
@@ -198,7 +195,7 @@ def _chunks(total: GradientSum, tables: list[int], steps: list[int]) -> list[_Ch
         for at, pieces in enumerate(_pieces(numbers, sizes, height)):
             own = slice(at * height, (at + 1) * height)
             chunks.append(_Chunk(pieces, all_ids[own], all_sums[own], step + 1))
-    total.coalesce_into(tables, ids, sums)
+    total.coalesce_into(tables, ids, sums, shards.scale)
     return [chunk for chunk in chunks if chunk.pieces] or chunks[:1]
 
 
